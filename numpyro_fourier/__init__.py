@@ -1,0 +1,8 @@
+"""Flexible Fourier densities and exact marginal-likelihood inference for NumPyro."""
+
+from numpyro_fourier.almond import *  # noqa: F403
+from numpyro_fourier.density import *  # noqa: F403
+from numpyro_fourier.density.fits import *  # noqa: F403
+from numpyro_fourier.plots import *  # noqa: F403
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The Fourier basis density, its model components and its one-call fits."""

@@ -1,0 +1,1 @@
+"""One-call fits that choose their own base, size and smoothness."""

@@ -1,0 +1,1 @@
+"""Pictures of fits. Matplotlib is imported only when one is drawn."""

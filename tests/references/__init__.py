@@ -1,0 +1,1 @@
+"""Slow, independent answers in NumPy and SciPy. Nothing here imports the package."""
