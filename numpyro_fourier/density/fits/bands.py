@@ -1,0 +1,53 @@
+"""Pointwise credible bands, from a Laplace approximation to each fit that the search tried."""
+
+import numpy as np
+
+from numpyro_fourier.density.fits.model import Expansion
+from numpyro_fourier.density.fits.optimum import Optimum
+
+_DRAWS = 4000
+_BLOCK = 256
+
+
+def _shares(fits: list[Optimum]) -> np.ndarray:
+    """Divide the draws among the fits in proportion to their evidence."""
+    weights = np.exp([fit.log_evidence - fits[0].log_evidence for fit in fits])
+    return np.round(_DRAWS * weights / weights.sum()).astype(int)
+
+
+def _draws(fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Draws of the density, linear in its complex square root.
+
+    The base and the low frequencies trade off along a curved ridge, which draws of the parameters
+    themselves would leave. The square root keeps the band positive, and open at a near-zero.
+    """
+    density = np.exp(fit.model.log_density(t) - log_jacobian)
+    scores = Expansion(fit.model, t).root_scores()
+    moves = noise @ fit.factor[: len(scores)].T
+    draws = density * ((1 + moves @ scores.real) ** 2 + (moves @ scores.imag) ** 2)
+    return np.where(density > 0, draws, 0.0)
+
+
+@np.errstate(all="ignore")
+def credible_band(
+    fits: list[Optimum], grid: np.ndarray, prob: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Equal-tailed limits for the density of u, widened if need be to hold the first fit."""
+    support = fits[0].model.base.support
+    rng = np.random.default_rng(0)
+    noises = [
+        (fit, rng.standard_normal((share, len(fit.factor))))
+        for fit, share in zip(fits, _shares(fits), strict=True)
+        if share
+    ]
+    limits = np.zeros((2, len(grid)))
+    inside = np.flatnonzero(support.contains(grid))
+    for start in range(0, len(inside), _BLOCK):
+        index = inside[start : start + _BLOCK]
+        t = support.link(grid[index])
+        log_jacobian = support.log_jacobian(t)
+        draws = np.vstack([_draws(fit, t, log_jacobian, noise) for fit, noise in noises])
+        lower, upper = np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+        best = np.exp(fits[0].model.log_density(t) - log_jacobian)
+        limits[:, index] = np.minimum(lower, best), np.maximum(upper, best)
+    return limits[0], limits[1]

@@ -1,0 +1,143 @@
+"""Density estimation in one call."""
+
+from typing import Any
+
+import numpy as np
+
+from numpyro_fourier.density.fits import inputs, samples
+from numpyro_fourier.density.fits.bases import Frame, candidate_bases
+from numpyro_fourier.density.fits.model import Model
+from numpyro_fourier.density.fits.optimum import Optimum
+from numpyro_fourier.density.fits.results import Fit
+from numpyro_fourier.density.fits.selection import MAX_CHOSEN_FREQS, fit_base, polish, search
+from numpyro_fourier.density.fits.supports import Support, parse_support
+
+# Fewer distinct values than this cannot inform a skew and a tail weight.
+_MIN_FOR_SHAPE = 15
+
+
+class DensityFit(Fit):
+    """The result of :func:`fit_density`."""
+
+
+def fit_density(
+    data: Any,
+    *,
+    support: str | tuple[float, float] = "real",
+    weights: Any = None,
+    num_freqs: int | None = None,
+    smoothness: float | None = None,
+    period: float | None = None,
+) -> DensityFit:
+    """Estimate the density of one variable, with nothing to tune.
+
+    The base distribution, the number of frequencies and the smoothness are chosen by their
+    evidence. The fit is deterministic, computed in float64, and the same in any units. Data with
+    many ties are read as rounded: each value stands for the interval around it.
+
+    Args:
+        data: One number for each row: a list, an array, a Series or a single-column frame.
+        support: ``"real"``, ``"positive"``, ``"circle"`` or ``(low, high)``.
+        weights: How many times each row occurs. Weights too small to be counts, such as those
+            that sum to 1, are taken as relative.
+        num_freqs: The number of frequencies, at most 256. ``None`` chooses it, up to 128.
+        smoothness: The weight of the roughness penalty. ``None`` chooses it.
+        period: The length of the circle, such as 360 or 24. ``None`` means 2 pi.
+
+    Returns:
+        The fit, with ``distribution``, ``log_likelihood``, ``num_freqs``, ``smoothness`` and
+        ``band``.
+
+    Raises:
+        ValueError: If the data are empty, constant, missing, infinite or outside the support.
+
+    Warns:
+        FitWarning: If no smooth density describes the data, or JAX's precision cannot hold it.
+
+    Example:
+        >>> fit = fit_density([1.8, 2.0, 2.3, 3.6, 4.1, 4.3, 4.5, 4.7], support="positive")
+        >>> lower, upper = fit.band([2.0, 3.0, 4.0])
+    """
+    num_freqs, smoothness = inputs.check_settings(num_freqs, smoothness)
+    domain = parse_support(support, period)
+    values = inputs.as_vector(data, "data")
+    counts, factor = inputs.as_weights(weights, len(values))
+    domain.check(values, counts > 0)
+    values, counts = values[counts > 0], counts[counts > 0]
+    if domain.kind == "circle":
+        if values.min() >= 0:
+            domain = Support("circle", 0.0, domain.width)
+        values = domain.link(values)
+    inputs.check_varies(values)
+    values, index = np.unique(values, return_inverse=True)
+    counts = np.bincount(index, counts)
+
+    # Relative weights say nothing about ties, so repeats are then counted by rows.
+    step = samples.rounding_step(values, counts if factor == 1 else np.bincount(index))
+    penalty = None if smoothness is None else smoothness * factor
+    fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
+
+    model, t = fits[0].model, domain.link(values)
+    _check_agreement(model, values, counts * factor, step)
+    log_likelihood = counts @ (model.log_density(t) - domain.log_jacobian(t))
+    chosen = fits[0].smoothness / factor if smoothness is None else smoothness
+    return DensityFit(fits, log_likelihood, chosen)
+
+
+def _select(
+    values: np.ndarray,
+    counts: np.ndarray,
+    step: float,
+    support: Support,
+    num_freqs: int | None,
+    smoothness: float | None,
+) -> list[Optimum]:
+    t = support.link(values)
+    lower, centre, upper = samples.weighted_quantile(t, counts, np.array([0.25, 0.5, 0.75]))
+    core = (upper - lower) / 1.35
+    spread = 1.25 * np.average(np.abs(t - centre), weights=counts)
+    mean = np.average(t, weights=counts)
+    sd = spread * np.sqrt(np.average(((t - mean) / spread) ** 2, weights=counts))
+    # Below the spacing of the values a base could only be shrinking onto a tie.
+    floor = 0.25 * np.quantile(np.diff(t), 0.25 if step else 0.1)
+    frame = Frame(centre, spread, min(floor, spread / 2))
+
+    max_size, max_freqs = (4 if len(values) >= _MIN_FOR_SHAPE else 2), MAX_CHOSEN_FREQS
+    if support.kind == "interval" and (values[0] == support.low or values[-1] == support.high):
+        max_size = 1  # the logit bases have no finite, positive density at an end
+    if step:
+        data = samples.as_cells(values, counts, step, support)
+        max_freqs = int(min(max_freqs, np.ptp(values) / step + 1))
+        if support.kind in ("interval", "circle"):
+            max_freqs = int(min(MAX_CHOSEN_FREQS, support.width / step))
+    else:
+        data = samples.as_points(t, counts, centre, core)
+    starts = [
+        fit_base(data, base, [(centre, core), (mean, sd)], point_mass=False)
+        for base in candidate_bases(support, frame, max_size)
+    ]
+    fits = search(data, starts, num_freqs, smoothness, max_freqs)
+    return [polish(data, fits[0]), *fits[1:]]
+
+
+def _check_agreement(model: Model, values: np.ndarray, counts: np.ndarray, step: float) -> None:
+    """Warn if the fitted cdf misses the data's by more than chance or rounding explains."""
+    support, total = model.base.support, counts.sum()
+    above = np.cumsum(counts) / total
+    index = np.unique(np.searchsorted(above, np.linspace(0, above[-1], 500)))
+    values, above, share = values[index], above[index], counts[index] / total
+    lower, upper = values - step / 2, values + step / 2
+    if support.kind != "circle":
+        lower, upper = support.link(lower), support.link(upper)
+    # On the circle the cdf runs on past both ends, from an origin that is arbitrary.
+    miss = np.maximum(above - model.cdf(upper), model.cdf(lower) - (above - share))
+    distance = miss.max()
+    if support.kind == "circle":
+        distance = ((above - model.cdf(upper)).max() + (model.cdf(lower) - above + share).max()) / 2
+    if distance > max(0.03, 1.7 / np.sqrt(total)):
+        inputs.warn(
+            f"The fit misses the data: its cdf is off by {distance:.2f} near "
+            f"{values[miss.argmax()]:.6g}. The cause may be a value shared by many rows, clusters "
+            "far apart for their width, or a `num_freqs` or `smoothness` that you fixed. "
+            "Fit such parts of the data separately, or transform them."
+        )

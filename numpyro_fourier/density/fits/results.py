@@ -1,0 +1,121 @@
+"""What the two fits' results share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.fits.bands import credible_band
+from numpyro_fourier.density.fits.inputs import as_number, finite_array, warn
+from numpyro_fourier.density.fits.model import Model
+from numpyro_fourier.density.fits.optimum import Optimum
+
+
+class Fit:
+    """A penalised maximum-likelihood Fourier density, and the rivals that it beat."""
+
+    def __init__(self, fits: list[Optimum], log_likelihood: float, smoothness: float) -> None:
+        self._fits = fits
+        self._model = fits[0].model
+        self._log_likelihood = float(log_likelihood)
+        self._smoothness = float(smoothness)
+        self._distributions: dict[Any, FourierBasis] = {}
+        if not fits[0].converged:
+            warn(
+                "The optimiser stopped before it converged, so the fit is not the best of its "
+                "kind. Try a smaller `num_freqs` or a larger `smoothness`."
+            )
+        self._check_precision()
+
+    @property
+    def distribution(self) -> FourierBasis:
+        """The fitted density, in JAX's current precision. It leaves out any point mass."""
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        if dtype not in self._distributions:
+            # The first use may be inside a traced model, whose tracers must not be kept.
+            with jax.ensure_compile_time_eval():
+                self._distributions[dtype] = _to_numpyro(self._model, dtype)
+        return self._distributions[dtype]
+
+    @property
+    def log_likelihood(self) -> float:
+        """The total over all rows, weighted, with all constants and without the penalty."""
+        return self._log_likelihood
+
+    @property
+    def num_freqs(self) -> int:
+        """The number of frequencies N."""
+        return self._model.num_freqs
+
+    @property
+    def smoothness(self) -> float:
+        """The weight in the penalty ``smoothness / 2 * sum(k**2 * abs(a_k)**2)``, a_0 = 1."""
+        return self._smoothness
+
+    def band(self, grid: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """A pointwise credible band for the density of ``distribution``.
+
+        It allows for uncertainty in the coefficients and the base's parameters, and in the choice
+        of base, number of frequencies and smoothness. Coverage is near ``prob`` on average over
+        the grid, and lower at peaks and edges too sharp for the data to resolve.
+
+        Args:
+            grid: Points at which to evaluate the band. It is zero outside the support.
+            prob: The probability between the limits at each point.
+
+        Returns:
+            The lower and upper limits, each shaped like ``grid``.
+        """
+        points = finite_array(grid, "grid").astype(np.float64)
+        if not 0 < as_number(prob, "prob") < 1:
+            raise ValueError(f"`prob` must lie strictly between 0 and 1, such as 0.95; got {prob}.")
+        lower, upper = credible_band(self._fits, points.ravel(), float(prob))
+        return lower.reshape(points.shape), upper.reshape(points.shape)
+
+    def _summary(self) -> dict[str, str]:
+        return {
+            "base": self._model.base.name,
+            "num_freqs": str(self.num_freqs),
+            "smoothness": f"{self.smoothness:.3g}",
+            "log_likelihood": f"{self.log_likelihood:.2f}",
+        }
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value}" for name, value in self._summary().items())
+        return f"{type(self).__name__}({fields})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_distributions": {}}
+
+    @np.errstate(all="ignore")
+    def _check_precision(self) -> None:
+        """Warn if rounding a typical value to JAX's precision visibly changes its density."""
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        model, support = self._model, self._model.base.support
+        t = model.quantiles(np.linspace(0.02, 0.98, 49))
+        u = support.unlink(t)
+        gap = np.spacing(np.abs(u).astype(dtype)).astype(np.float64)
+        if support.kind == "positive":
+            gap *= np.maximum(np.abs(t), 1.0)  # log u is rounded too
+        moved = support.link(u - gap * np.sign(u - np.median(u)))
+        change = np.abs(model.log_density(moved) - model.log_density(t))
+        in_range = np.finfo(dtype).tiny ** 0.9 < np.abs(u).max() < np.finfo(dtype).max ** 0.9
+        if in_range and np.quantile(change, 0.75) < 0.02:
+            return
+        fix = "shift or rescale the data"
+        if dtype == np.float32:
+            fix += ", or call numpyro.enable_x64() first"
+        warn(
+            f"{dtype} cannot resolve this fit, which lies mostly between {u[0]:.12g} and "
+            f"{u[-1]:.12g}. Its log-likelihood and band are right, but `distribution` will give "
+            f"inaccurate values: {fix}."
+        )
+
+
+def _to_numpyro(model: Model, dtype: np.dtype) -> FourierBasis:
+    coefs = np.stack([model.series.real, model.series.imag], axis=-1).astype(dtype)
+    support = model.base.support
+    if support.kind == "circle":
+        return FourierBasis.on_circle(coefs, support.width, support.low)
+    return FourierBasis(coefs, model.base.to_numpyro(model.params))

@@ -1,0 +1,63 @@
+"""Turning a sample into observations: ties merged, rounding detected, large samples binned."""
+
+import numpy as np
+from numpy.polynomial.legendre import leggauss
+
+from numpyro_fourier.density.fits.observations import Cells, Points
+from numpyro_fourier.density.fits.supports import Support
+
+_MAX_POINTS = 3000
+_MAX_CELLS = 400
+
+
+def weighted_quantile(values: np.ndarray, weights: np.ndarray, q: np.ndarray) -> np.ndarray:
+    """Quantiles by interpolation, the same for a weight of k as for k copies of a row."""
+    values, index = np.unique(values, return_inverse=True)
+    weights = np.bincount(index, weights)
+    return np.interp(q, (np.cumsum(weights) - weights / 2) / weights.sum(), values)
+
+
+def rounding_step(values: np.ndarray, counts: np.ndarray) -> float:
+    """The typical gap from a repeated value to its nearest neighbour, or 0 if none repeats.
+
+    Read as exact, ties are spikes of infinite density, and the evidence would chase them.
+    """
+    repeats = np.maximum(counts - 1, 0)
+    if repeats.sum() < 0.1 * counts.sum() or len(values) > _MAX_POINTS:
+        return 0.0
+    gaps = np.diff(values)
+    nearest = np.minimum(np.append(gaps, np.inf), np.insert(gaps, 0, np.inf))
+    order = np.argsort(nearest)
+    return nearest[order[np.searchsorted(np.cumsum(repeats[order]), repeats.sum() * 0.499)]]
+
+
+def as_cells(
+    values: np.ndarray, counts: np.ndarray, step: float, support: Support
+) -> Cells | Points:
+    """Each value stands for the interval of width ``step`` that was rounded to it."""
+    if len(values) > _MAX_CELLS:
+        # The cells are then far narrower than any feature of the series.
+        return Points(support.link(values), counts)
+    lower, upper = values - step / 2, values + step / 2
+    if support.kind != "circle":
+        lower, upper = np.maximum(lower, support.low), np.minimum(upper, support.high)
+    points, rule = leggauss(int(np.clip(2 * _MAX_CELLS // len(values), 2, 12)))
+    nodes = support.link(lower[:, None] + np.outer(upper - lower, (points + 1) / 2))
+    if len(values) < 4:
+        # So few masses leave the shape free, so each count is spread evenly over its cell.
+        return Points(nodes.ravel(), np.outer(counts, rule / 2).ravel())
+    return Cells(nodes, np.log(rule / 2) - support.log_jacobian(nodes), counts)
+
+
+def as_points(t: np.ndarray, counts: np.ndarray, centre: float, scale: float) -> Points:
+    """Sorted values as they are, or as the centroids of bins narrow in both rank and distance."""
+    if len(t) <= _MAX_POINTS:
+        return Points(t, counts)
+    total = np.cumsum(counts)
+    starts = [
+        np.searchsorted(measure, np.linspace(measure[0], measure[-1], _MAX_POINTS // 3))
+        for measure in (total, np.arcsinh((t - centre) / scale), np.clip(t, *t[[9, -10]]))
+    ]
+    first = np.unique(np.minimum(np.concatenate(starts), len(t) - 1))
+    weights = np.add.reduceat(counts, first)
+    return Points(centre + np.add.reduceat(counts * (t - centre), first) / weights, weights)

@@ -1,0 +1,117 @@
+"""The four supports, each with a link that maps it to the line on which fits are made."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from numpyro_fourier.columns import first_row
+
+# exp(-700) is still a normal float64, so every link can be inverted up to here.
+LINK_LIMIT = 700.0
+
+
+@dataclass(frozen=True)
+class Support:
+    """Where a variable u lives. Its link t is u, log u, the logit of u, or u wrapped."""
+
+    kind: str
+    low: float = -np.inf
+    high: float = np.inf
+
+    @property
+    def width(self) -> float:
+        return self.high - self.low
+
+    @property
+    def link_range(self) -> tuple[float, float]:
+        if self.kind == "circle":
+            return self.low, self.high
+        return (-1e100, 1e100) if self.kind == "real" else (-LINK_LIMIT, LINK_LIMIT)
+
+    def link(self, u: np.ndarray) -> np.ndarray:
+        """Map u to t. Values at or beyond an end go to that end of ``link_range``."""
+        if self.kind == "real":
+            return u
+        if self.kind == "circle":
+            return self.low + np.mod(u - self.low, self.width)
+        u = np.clip(u, self.low, self.high)
+        with np.errstate(divide="ignore"):
+            t = np.log(u - self.low)
+            if self.kind == "interval":
+                t = t - np.log(self.high - u)
+        return np.clip(t, -LINK_LIMIT, LINK_LIMIT)
+
+    def unlink(self, t: np.ndarray) -> np.ndarray:
+        """Map t to u, never onto an end, where a likelihood may be undefined."""
+        if self.kind == "positive":
+            return np.exp(t)
+        if self.kind == "interval":
+            u = self.low + self.width * expit(t)
+            return np.clip(u, np.nextafter(self.low, np.inf), np.nextafter(self.high, -np.inf))
+        return t
+
+    def log_jacobian(self, t: np.ndarray) -> np.ndarray:
+        """log du/dt."""
+        if self.kind == "positive":
+            return t
+        if self.kind == "interval":
+            return np.log(self.width) + log_expit(t) + log_expit(-t)
+        return np.zeros_like(t)
+
+    def contains(self, u: np.ndarray) -> np.ndarray:
+        if self.kind == "interval":
+            return (u >= self.low) & (u <= self.high)
+        return np.isfinite(u) & ((u > 0) | (self.kind != "positive"))
+
+    def check(self, data: np.ndarray, used: np.ndarray) -> None:
+        """Refuse data outside the support, in the rows that are used."""
+        outside = used & ~self.contains(data)
+        if not outside.any():
+            return
+        problem = f"`data` is outside the support at {first_row(outside)}: {data[outside][0]:.10g}"
+        if self.kind == "positive":
+            raise ValueError(
+                f"{problem} is not positive. Use support='real', or support=(0, high), "
+                "which includes zero."
+            )
+        raise ValueError(
+            f"{problem} is not in [{self.low:.10g}, {self.high:.10g}]. "
+            "Widen `support` or remove the row."
+        )
+
+
+def parse_support(support: Any, period: float | None) -> Support:
+    """Read the ``support`` and ``period`` arguments of a fit."""
+    if isinstance(support, str) and support == "circle":
+        period = 2 * np.pi if period is None else period
+        if np.ndim(period) or np.asarray(period).dtype.kind not in "iuf" or not 0 < period < np.inf:
+            raise ValueError(
+                f"`period` must be a positive number, such as 360 or 24; got {period!r}."
+            )
+        return Support("circle", -float(period) / 2, float(period) / 2)
+    if period is not None:
+        raise ValueError("`period` applies only to angles. Pass support='circle' with it.")
+    unknown = ValueError(
+        f"`support` must be 'real', 'positive', 'circle' or a pair (low, high); got {support!r}."
+    )
+    if isinstance(support, str):
+        if support not in ("real", "positive"):
+            raise unknown
+        low, high = (-np.inf if support == "real" else 0.0), np.inf
+    else:
+        try:
+            low, high = (float(end) for end in support)
+        except (TypeError, ValueError):
+            raise unknown from None
+    if not low < high:
+        raise ValueError(f"`support` must be (low, high) with low < high; got ({low}, {high}).")
+    if np.isfinite(high - low):
+        return Support("interval", low, high)
+    if high == np.inf and low in (0.0, -np.inf):
+        return Support("positive" if low == 0 else "real", low, high)
+    raise ValueError(
+        f"`support` ({low}, {high}) is a half-line that does not start at 0. "
+        "Shift or negate the variable so that it is positive, and use support='positive'."
+    )
