@@ -3,30 +3,72 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
-from numpyro import handlers
+from jax import Array
+from jax.typing import ArrayLike
 
+from numpyro_fourier.density import inputs, sites
 from numpyro_fourier.density.distribution import FourierBasis
-from numpyro_fourier.density.sites import global_param, global_sample
+
+DEFAULT_SMOOTHNESS = 4.0
+
+
+def _checked_smoothness(smoothness: Any, zero_allowed: bool) -> Any:
+    smoothness = inputs.as_real(smoothness, "smoothness")
+    if np.ndim(smoothness):
+        raise ValueError(f"`smoothness` has shape {np.shape(smoothness)}. Give one number.")
+    if not (zero_allowed and inputs.is_concrete(smoothness) and float(smoothness) == 0):
+        inputs.check_positive(smoothness, "smoothness")
+    return smoothness
+
+
+def _frequencies(num_freqs: int) -> np.ndarray:
+    return np.arange(1, inputs.check_num_freqs(num_freqs) + 1)[:, None]
+
+
+def _pinned(name: str, free: Array, num_freqs: int, base_dist: Any, period: Any) -> FourierBasis:
+    """Return the density with a_0 = 1, which fixes the scale and phase that it ignores."""
+    if jnp.shape(free) != (num_freqs, 2) or jnp.iscomplexobj(free):
+        raise ValueError(
+            f"Site '{name}_coefs' was given a value of shape {jnp.shape(free)}, but takes one set "
+            f"of real pairs, of shape ({num_freqs}, 2). For posterior draws, use density_draws."
+        )
+    coefs = jnp.concatenate([jnp.array([[1, 0]], jnp.result_type(free, float)), free])
+    if period is None:
+        return FourierBasis(coefs, base_dist)
+    if base_dist is not None:
+        raise ValueError("A circle has a uniform base. Give `period` or `base_dist`, not both.")
+    return FourierBasis.on_circle(coefs, period)
 
 
 def fourier_param(
-    name: str, num_freqs: int, base_dist: Any = None, *, smoothness: Any = None
+    name: str,
+    num_freqs: int,
+    base_dist: dist.Distribution | None = None,
+    *,
+    smoothness: ArrayLike | None = None,
+    period: ArrayLike | None = None,
 ) -> FourierBasis:
-    """Return a FourierBasis whose coefficients are penalised params."""
-    smoothness = 4.0 if smoothness is None else smoothness
-    free = global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
-    penalty = smoothness / 2 * jnp.sum((jnp.arange(1, num_freqs + 1)[:, None] * free) ** 2)
-    global_sample(
-        f"{name}_penalty", dist.Unit(-penalty), jnp.empty((0,)), is_auxiliary=True, is_penalty=True
-    )
-    return FourierBasis(jnp.concatenate([jnp.array([[1.0, 0.0]]), free]), base_dist)
+    r"""Declare a Fourier density whose coefficients are penalised parameters, for ALMOND or SVI.
 
+    The param ``f"{name}_coefs"``, of shape ``(num_freqs, 2)``, holds :math:`a_1, \dots, a_N`
+    and starts at zero, where the density is the base; :math:`a_0` is 1. The factor
+    ``f"{name}_penalty"`` takes :math:`\frac{s}{2} \sum_k k^2 |a_k|^2` from the log joint. It
+    counts once, even inside plates, masks and row weights.
 
-def fitted_distribution(model: Any, params: Any, site: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Return the distribution at a site, unexpanded."""
-    model = handlers.substitute(handlers.seed(model, 0), params)
-    fn = handlers.trace(model).get_trace(*args, **kwargs)[site]["fn"]
-    while isinstance(fn, dist.ExpandedDistribution | dist.MaskedDistribution):
-        fn = fn.base_dist
-    return fn
+    Args:
+        name: The prefix of the sites' names.
+        num_freqs: N, which bounds the detail: the series has at most N peaks.
+        base_dist: As for :class:`FourierBasis`. Its parameters may be learned too.
+        smoothness: :math:`s`; larger keeps the density nearer the base. None means 4.
+        period: Gives a density on a circle of this length, in place of ``base_dist``.
+    """
+    frequencies = _frequencies(num_freqs)
+    weight = _checked_smoothness(DEFAULT_SMOOTHNESS if smoothness is None else smoothness, True)
+    free = sites.global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
+    density = _pinned(name, free, num_freqs, base_dist, period)
+    penalty = dist.Unit(-weight / 2 * jnp.sum((frequencies * free) ** 2))
+    nothing = jnp.empty((0,))
+    sites.global_sample(f"{name}_penalty", penalty, nothing, is_auxiliary=True, is_penalty=True)
+    return density

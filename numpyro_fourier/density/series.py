@@ -1,33 +1,192 @@
-"""The Fourier series on arrays."""
+"""The Fourier series as a density on [0, 1], on arrays alone.
+
+The density of ``v = (x + 1) / 2`` is ``f = 2 p``. It has period 1, so a point near the upper end
+is written as a small negative ``turn = v - 1`` and both tails keep their relative accuracy.
+Functions here take the coefficients in the form that :func:`normalise` returns.
+"""
+
+import math
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from numpyro_fourier.density import polynomial, special
 
 MAX_NUM_FREQS = 1024
 
+# Quadrature nodes are visited in groups of about this many evaluations, to bound memory.
+_EVALUATIONS_AT_ONCE = 2**17
 
+
+def _alternate(terms: Array) -> Array:
+    return terms * (1 - 2 * (polynomial.degrees(terms) % 2))
+
+
+def normalise(coefs: Array) -> Array:
+    """Turn pairs ``(*batch, N + 1, 2)`` into the terms ``(N + 1, 2, *batch)`` of ``A``.
+
+    The terms have unit norm and multiply powers of ``exp(-2 pi i v)``, so that ``f = |A|^2``.
+    """
+    # Dividing by the largest first keeps the squares in range for coefficients of any size.
+    coefs = coefs / lax.stop_gradient(jnp.max(jnp.abs(coefs), (-2, -1), keepdims=True))
+    coefs = coefs / jnp.sqrt(jnp.sum(coefs * coefs, (-2, -1), keepdims=True))
+    return _alternate(jnp.moveaxis(coefs, (-2, -1), (0, 1)))
+
+
+def _lag_products(terms: Array) -> Array:
+    """Return the terms ``rho`` of ``f = 1 + 2 Re sum_{n > 0} rho_n exp(-2 pi i n v)``."""
+    size = len(terms)
+    padded = jnp.concatenate([terms, jnp.zeros_like(terms)])
+
+    # Products are summed directly: on a batch of short series an FFT is slower and less exact.
+    @jax.checkpoint
+    def at_lag(lag: Array) -> Array:
+        ahead = lax.dynamic_slice_in_dim(padded, lag, size)
+        real = ahead[:, 0] * terms[:, 0] + ahead[:, 1] * terms[:, 1]
+        imag = ahead[:, 1] * terms[:, 0] - ahead[:, 0] * terms[:, 1]
+        return jnp.stack([real.sum(0), imag.sum(0)])
+
+    return lax.map(at_lag, jnp.arange(size))
+
+
+@jax.jit
 def autocorrelation(coefs: Array) -> Array:
-    """Return the complex r_0..r_N."""
-    size = coefs.shape[-2]
-    spectrum = jnp.fft.fft(jax.lax.complex(coefs[..., 0], coefs[..., 1]), 2 * size)
-    c = jnp.fft.ifft(spectrum * spectrum.conj())[..., :size].conj()
-    return c / c[..., :1].real
+    """Return the complex ``r_0..r_N`` of pairs ``(*batch, N + 1, 2)``."""
+    lags = _alternate(_lag_products(normalise(coefs)))
+    return jnp.moveaxis(lax.complex(lags[:, 0], -lags[:, 1]), 0, -1).at[..., 0].set(1)
 
 
-def log_density(coefs: Array, v: Array) -> Array:
-    """Return the log density of v on [0, 1]."""
-    a = jax.lax.complex(coefs[..., 0], coefs[..., 1])
-    z = -jnp.exp(-2j * jnp.pi * v)
-    total = jnp.zeros_like(z)
-    for k in reversed(range(a.shape[-1])):
-        total = total * z + a[..., k]
-    return jnp.log(total.real**2 + total.imag**2 + 1e-30) - jnp.log((coefs**2).sum((-1, -2)))
+def roughness(coefs: Array) -> Array:
+    """Return the integral of ``p'(x)^2`` for pairs ``(*batch, N + 1, 2)``."""
+    r = autocorrelation(coefs)
+    return math.pi**2 * jnp.sum(jnp.arange(r.shape[-1]) ** 2 * (r.real**2 + r.imag**2), -1)
 
 
-def cdf(coefs: Array, v: Array) -> Array:
-    """Return the distribution function of v on [0, 1]."""
-    r = autocorrelation(coefs)[..., 1:]
-    n = jnp.arange(1, r.shape[-1] + 1)
-    nv = n * v[..., None]
-    return v * (1 + 2 * ((-1) ** n * r * jnp.exp(1j * jnp.pi * nv) * jnp.sinc(nv)).real.sum(-1))
+def floor(dtype: Any) -> float:
+    """Return the value that stands for zero density, chosen so that Hessians stay finite."""
+    return 1e-280 if dtype == np.float64 else 1e-30
+
+
+def density(terms: Array, turn: Array) -> Array:
+    """Return ``f``."""
+    real, imag = polynomial.evaluate(terms, turn, jnp.ones((), turn.dtype))
+    return real * real + imag * imag
+
+
+@jax.custom_jvp
+def log_density(terms: Array, turn: Array, flip: Array) -> Array:
+    """Return ``log f`` at ``turn``, or half a turn further where ``flip`` is -1."""
+    real, imag = polynomial.evaluate(terms, turn, flip)
+    return jnp.log(jnp.maximum(real * real + imag * imag, floor(turn.dtype)))
+
+
+@partial(log_density.defjvp, symbolic_zeros=True)
+def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    d_terms, d_turn, _ = tangents
+    real, imag = polynomial.evaluate(*primals)
+    smallest = floor(real.dtype)
+    squared = real * real + imag * imag
+    # d log f = 2 Re(dA / A). Rescaling A keeps the next derivative, of order 1 / f, in range.
+    vanishes = squared < smallest
+    rescale = lax.stop_gradient(1 / jnp.where(vanishes, 1, jnp.abs(real) + jnp.abs(imag)))
+    real, imag = real * rescale, imag * rescale
+    weight = jnp.where(vanishes, 0, 2 * rescale) / jnp.where(vanishes, 1, real**2 + imag**2)
+    real, imag = real * weight, imag * weight
+
+    tangent = jnp.zeros_like(real)
+    if not isinstance(d_terms, SymbolicZero):
+        change = polynomial.linear_sum(d_terms, *primals[1:])
+        tangent = real * change[0] + imag * change[1]
+    if not isinstance(d_turn, SymbolicZero):
+        slope = polynomial.derivative(*primals)
+        tangent = tangent + (real * slope[0] + imag * slope[1]) * d_turn
+    return log_density(*primals), tangent
+
+
+def integrate(terms: Array) -> Array:
+    """Return the terms of ``Q``, where ``f`` integrates to ``turn + Re((z - 1) Q(z))``.
+
+    Taking out the factor ``z - 1`` keeps relative accuracy as ``turn`` goes to zero.
+    """
+    lags = _lag_products(terms)[1:]
+    if len(lags) == 0:
+        return jnp.zeros_like(terms)
+    lags = jnp.stack([-lags[:, 1], lags[:, 0]], 1) / (math.pi * (polynomial.degrees(lags) + 1))
+    return lax.cumsum(lags, reverse=True)
+
+
+def evaluate_integral(integrated: Array, turn: Array) -> Array:
+    """Return the integral of ``f`` from 0 to ``turn``, given the result of :func:`integrate`."""
+    real, imag = polynomial.evaluate(integrated, turn, jnp.ones((), turn.dtype))
+    cos, minus_sin = polynomial.phasor(turn / 2)
+    return turn - 2 * minus_sin * (minus_sin * real + cos * imag)
+
+
+@jax.custom_jvp
+def integral(terms: Array, turn: Array) -> Array:
+    """Return the integral of ``f`` from 0 to ``turn``: the cdf, or minus the upper tail."""
+    return evaluate_integral(integrate(terms), turn)
+
+
+@partial(integral.defjvp, symbolic_zeros=True)
+def _integral_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The slope is f itself, which unlike the derivative of the sum never rounds below zero.
+    (terms, turn), (d_terms, d_turn) = primals, tangents
+    if isinstance(d_terms, SymbolicZero):
+        value = integral(terms, turn)
+        tangent = jnp.zeros_like(value)
+    else:
+        value, tangent = jax.jvp(
+            lambda terms: evaluate_integral(integrate(terms), turn), (terms,), (d_terms,)
+        )
+    if not isinstance(d_turn, SymbolicZero):
+        tangent = tangent + density(terms, turn) * d_turn
+    return value, tangent
+
+
+@cache
+def gauss_legendre(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the nodes and weights of the Gauss-Legendre rule on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(size)
+    return (nodes + 1) / 2, weights / 2
+
+
+def _average(terms: Array, start: Array, width: Array, cycles: float) -> Array:
+    """Average ``f`` over intervals that hold at most ``cycles`` of the highest frequency."""
+    # Enough nodes to interpolate A to rounding error, by the decay of Bessel functions.
+    bandwidth = math.pi * cycles / 2
+    margin = 6.5 if start.dtype == np.float64 else 3.5
+    size = math.ceil(bandwidth + margin * bandwidth ** (1 / 3)) + 2
+    groups = math.ceil(size / max(_EVALUATIONS_AT_ONCE // max(start.size, 1), 1))
+    shape = (groups, math.ceil(size / groups)) + (1,) * start.ndim
+    rule = [jnp.asarray(a.reshape(shape), start.dtype) for a in gauss_legendre(math.prod(shape))]
+
+    def group_sum(nodes: Array, weights: Array) -> Array:
+        return jnp.sum(weights * density(terms, start + width * nodes), 0)
+
+    if groups == 1:
+        return group_sum(rule[0][0], rule[1][0])
+    add_group = jax.checkpoint(lambda total, group: (total + group_sum(*group), None))
+    return lax.scan(add_group, jnp.zeros_like(start), rule)[0]
+
+
+def log_mean_density(terms: Array, start: Array, width: Array) -> Array:
+    """Return the log of the mean of ``f`` from ``start`` to ``start + width``, ``|width| <= 1``.
+
+    A sum of squares cannot cancel, so the result holds where ``f`` is nearly zero and a
+    difference of cdfs would be rounding noise. It costs about ``2 N`` evaluations of ``f``.
+    """
+    shape = jnp.broadcast_shapes(terms.shape[2:], start.shape, width.shape)
+    start, width = jnp.broadcast_to(start, shape), jnp.broadcast_to(width, shape)
+    num_freqs = len(terms) - 1
+    if num_freqs > 4 and start.size * num_freqs > _EVALUATIONS_AT_ONCE:
+        rules = partial(_average, cycles=1), partial(_average, cycles=num_freqs)
+        mean = lax.cond(jnp.all(jnp.abs(width) * num_freqs <= 1), *rules, terms, start, width)
+    else:
+        mean = _average(terms, start, width, num_freqs)
+    return special.log_positive(jnp.maximum(mean, floor(mean.dtype)))
