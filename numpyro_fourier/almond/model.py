@@ -1,0 +1,236 @@
+"""The one place that runs a model under handlers and reads its trace."""
+
+import inspect
+import zlib
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.distributions import biject_to
+
+from numpyro_fourier.almond.arguments import Call
+from numpyro_fourier.almond.sites import Batching, Outline, Params, Refused, Term
+from numpyro_fourier.almond.weights import APPLIED_BY_READER
+
+Message = dict[str, Any]
+_RECORD = "$almond:"
+
+
+class Reader(handlers.substitute):
+    """Gives a model its params, its latents (held in unconstrained space) and its minibatch.
+
+    Latents named in ``draw`` (None: all) are drawn from their prior instead. With ``rows=None``
+    a subsampling plate is run at full size. ``records`` collects each latent's unconstrained value
+    and log Jacobian.
+    """
+
+    def __init__(
+        self,
+        call: Callable,
+        params: Params,
+        latents: Params,
+        rows: jax.Array | None,
+        draw: Collection[str] | None = (),
+        key: jax.Array | None = None,
+        constrained: bool = False,
+    ) -> None:
+        self.params, self.latents, self.rows, self.draw = params, latents, rows, draw
+        self.constrained = constrained
+        self.key = jax.random.key(0) if key is None else key
+        self.plates: dict[str, Batching] = {}
+        self.records: dict[str, Any] = {}
+        self.undrawable: set[str] = set()
+        self.reverse = False
+        # NumPyro asks for a key whenever it builds a module, used or not.
+        super().__init__(handlers.seed(call, self.key), substitute_fn=self._value)
+
+    def __call__(self) -> Any:
+        token = APPLIED_BY_READER.set(True)
+        try:
+            return super().__call__()
+        finally:
+            APPLIED_BY_READER.reset(token)
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            given = inspect.signature(msg["fn"]).bind_partial(*msg["args"]).arguments
+            self.reverse = given.get("reverse", False)
+        elif msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
+            size, batch_size = msg["args"]
+            self.plates[msg["name"]] = Batching(msg["name"], size, batch_size)
+            msg["value"] = jnp.arange(size) if self.rows is None else self.rows
+            msg["args"] = (size, len(msg["value"]))
+        elif msg["type"] == "deterministic" and _RECORD in msg["name"]:
+            self.records[msg["name"].split(_RECORD)[1]] = msg["value"]
+        elif msg["type"] == "sample" and msg["value"] is not None:
+            msg["value"] = _observation(msg)
+            if not msg.get("_control_flow_done"):
+                msg["is_observed"] = True  # a value that the model substitutes is as fixed as data
+        super().process_message(msg)
+
+    def _value(self, site: Message) -> Any:
+        name = site["name"]
+        if site["type"] == "param":
+            return self.params.get(name)
+        if site["type"] != "sample" or site["value"] is not None or site["is_observed"]:
+            return None
+        if site["fn"].support.is_discrete:
+            return None
+        time = site["infer"].get("_scan_current_index")
+        fn = elementwise(site["fn"]) if time is None else site["fn"]
+        try:
+            transform = biject_to(fn.support)
+        except NotImplementedError:
+            raise Refused(
+                f"Latent site '{name}' has support {fn.support}, which has no unconstrained form. "
+                "Reparameterise it, for example with numpyro.infer.reparam.ProjectedNormalReparam."
+            ) from None
+        if self.draw is None or name in self.draw:
+            z = self._draw(site, transform, time)
+        else:
+            z = self.latents[name]
+            if time is not None:
+                z = z[len(z) - 1 - time if self.reverse else time]
+            z = transform.inv(z) if self.constrained else z
+        value = transform(z)
+        log_det = transform.log_abs_det_jacobian(z, value)
+        batch_shape = jnp.shape(value)[: jnp.ndim(value) - fn.event_dim]
+        log_det = dist.util.sum_rightmost(log_det, fn.event_dim - transform.codomain.event_dim)
+        record = (z, jnp.broadcast_to(log_det, batch_shape))
+        if time is None:
+            self.records[name] = record
+        else:  # only sites get out of a scan
+            numpyro.deterministic(_RECORD + name, record)
+        return value
+
+    def _draw(self, site: Message, transform: Any, time: jax.Array | None) -> jax.Array:
+        key = jax.random.fold_in(self.key, zlib.crc32(site["name"].encode()))
+        key = key if time is None else jax.random.fold_in(key, time)
+        fn, sample_shape = site["fn"], site["kwargs"]["sample_shape"]
+        try:
+            return transform.inv(fn.sample(key, sample_shape))
+        except NotImplementedError:
+            self.undrawable.add(site["name"])
+            return jax.random.normal(key, transform.inverse_shape(fn.shape(sample_shape)))
+
+
+def _observation(site: Message) -> jax.Array:
+    try:
+        value = site["value"]
+        return jnp.asarray(np.asarray(value) if hasattr(value, "isna") else value)
+    except TypeError as error:
+        raise TypeError(
+            f"The data of site '{site['name']}' are not numbers. Convert them first, for example "
+            "with pandas.to_numeric."
+        ) from error
+
+
+def elementwise(fn: dist.Distribution) -> dist.Distribution:
+    """Undo a ``to_event`` that stands in for a plate, so that its elements can be told apart."""
+    while isinstance(fn, dist.Independent) and not fn.batch_shape:
+        fn = fn.base_dist
+    return fn
+
+
+def unmasked(fn: dist.Distribution) -> dist.Distribution:
+    """The distribution under any masks, or ``fn`` itself if it has none."""
+    inner = fn
+    while isinstance(inner, dist.ExpandedDistribution | dist.Independent):
+        inner = inner.base_dist
+    return unmasked(inner.base_dist) if isinstance(inner, dist.MaskedDistribution) else fn
+
+
+def site_distribution(site: Message) -> dist.Distribution:
+    return site["fn"] if "_scan_current_index" in site["infer"] else elementwise(site["fn"])
+
+
+def user_scale(site: Message, batching: Batching | None) -> Any:
+    """A site's scale without the factor for subsampling, which must not temper a chain."""
+    scale = 1.0 if site["scale"] is None else site["scale"]
+    for frame in site["cond_indep_stack"]:
+        if batching and frame.name == batching.name:
+            scale = scale / (batching.size / frame.size)
+    return scale
+
+
+def site_term(site: Message, batching: Batching | None) -> Term:
+    log_prob = site_distribution(site).log_prob(site["value"]) * user_scale(site, batching)
+    weight = site["infer"].get("frequency_weights")
+    return Term(log_prob, None if weight is None else jnp.broadcast_to(weight, log_prob.shape))
+
+
+class Reading(NamedTuple):
+    terms: dict[str, Term]
+    latents: Params  # in unconstrained space
+    priors: Params  # the density that each drawable latent is drawn from, in that space
+    trace: dict[str, Message]
+
+
+def read(
+    call: Call,
+    outline: Outline,
+    params: Params,
+    latents: Params,
+    rows: jax.Array | None,
+    draw: Collection[str] = (),
+    key: jax.Array | None = None,
+    masked_jacobians: bool = True,
+) -> Reading:
+    """Run the model once and return each element of its log density in unconstrained space."""
+    reader = Reader(call, params, latents, rows, draw, key)
+    if outline.discrete:
+        from numpyro_fourier.almond.enumeration import summed_terms
+
+        terms, trace = summed_terms(reader, outline)
+    else:
+        trace = handlers.trace(reader).get_trace()
+        terms = {s.name: site_term(trace[s.name], outline.batching) for s in outline.sites}
+    priors = {}
+    for site in outline.latents:
+        log_det = reader.records[site.name][1]
+        if masked_jacobians or not site.masked:
+            term = terms[site.name]
+            terms[site.name] = term._replace(log_prob=term.log_prob + log_det)
+        if site.drawable:
+            message = trace[site.name]
+            priors[site.name] = site_distribution(message).log_prob(message["value"]) + log_det
+    drawn = {site.name: reader.records[site.name][0] for site in outline.latents}
+    return Reading(terms, drawn, priors, trace)
+
+
+def site_values(
+    call: Call, outline: Outline, params: Params, latents: Params, key: jax.Array
+) -> dict[str, Message]:
+    """The full-size trace at these latents, with discrete latents drawn from their posterior."""
+    model: Callable = Reader(call, params, latents, None)
+    if outline.discrete:
+        from numpyro_fourier.almond.enumeration import draw_discrete
+
+        values = draw_discrete(model, outline, key)
+        model = handlers.substitute(Reader(call, params, latents, None), data=values)
+    trace = handlers.trace(model).get_trace()
+    return {name: site for name, site in trace.items() if _RECORD not in name}
+
+
+def predict(call: Call, outline: Outline, params: Params, values: Params, key: jax.Array) -> Params:
+    """Fresh data at every observed site, given the latents' constrained ``values``."""
+    observed = [site.name for site in outline.sites if site.kind == "observed"]
+
+    def fresh(site: Message) -> jax.Array | None:
+        if site["type"] != "sample" or site["name"] not in observed:
+            return None
+        fn = site["fn"]
+        batch_shape = jnp.shape(site["value"])[: jnp.ndim(site["value"]) - fn.event_dim]
+        fn = fn.expand(jnp.broadcast_shapes(fn.batch_shape, batch_shape))
+        site_key = jax.random.fold_in(key, observed.index(site["name"]))
+        return fn.sample(jax.random.fold_in(site_key, site["infer"].get("_scan_current_index", 0)))
+
+    model = handlers.substitute(handlers.substitute(call, data=values), substitute_fn=fresh)
+    reader = Reader(model, params, {}, None)
+    trace = handlers.trace(reader).get_trace()
+    return {name: trace[name]["value"] for name in observed}

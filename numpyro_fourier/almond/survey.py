@@ -1,0 +1,202 @@
+"""Survey a model on its data: its units, their layout, and where their chains start."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_fourier.almond import checks
+from numpyro_fourier.almond.arguments import Call
+from numpyro_fourier.almond.layout import (
+    INDEXED,
+    WHOLE,
+    Block,
+    Layout,
+    Structure,
+    assign_slots,
+    axis_index,
+    unit_axis,
+)
+from numpyro_fourier.almond.probe import NONE, Arrays, Prober, find_units, find_unread, log_probs
+from numpyro_fourier.almond.sites import Outline, Params, Refused
+
+
+class Survey:
+    """The findings for one model, one data set and one value of the params, on the host."""
+
+    def __init__(self, call: Call, outline: Outline, constraints: Params, theta: Params) -> None:
+        self.prober = Prober(call, outline, constraints, theta)
+        self.outline = outline
+        self.slots: Arrays = {}
+        self.term_units = {site.name: np.full(site.shape, NONE) for site in outline.sites}
+        self.num_units, self.dim = 0, 1
+        reversible = _is_reversible(self.prober)
+        if not outline.latents:
+            self.layout = Layout(Structure(0, 1, (), (), True, reversible), {}, {}, None)
+            return
+        checks.check_deterministic(self.prober)
+        checks.check_supports(self.prober)
+        units, self.term_units, self.num_units = find_units(self.prober)
+        self._place(units)
+        if self.num_units * self.dim > max(8 * sum(x.size for x in self.slots.values()), 2**16):
+            # One huge unit among tiny ones would fill memory with padding.
+            units = {name: np.zeros_like(unit) for name, unit in units.items()}
+            self.term_units = {n: np.minimum(unit, 0) for n, unit in self.term_units.items()}
+            self.num_units = 1
+            self._place(units)
+        if outline.batching:
+            self._tie_to_rows(units)
+        self.layout = self._layout(units, reversible)
+
+    def _place(self, units: Arrays) -> None:
+        spread = {
+            s.name: np.broadcast_to(
+                units[s.name].reshape(s.shape + (1,) * len(s.event)), s.shape + s.event
+            )
+            for s in self.outline.latents
+        }
+        self.slots, self.dim = assign_slots(spread, self.num_units)
+
+    def _tie_to_rows(self, units: Arrays) -> None:
+        assert self.outline.batching
+        plate = self.outline.batching.name
+        for site in self.outline.sites:
+            axis = dict(site.plates).get(plate)
+            found = units.get(site.name, self.term_units[site.name])
+            row = np.full(site.shape, NONE) if axis is None else axis_index(site.shape, axis)
+            if ((found != row) & (found != NONE)).any():
+                raise Refused(
+                    f"Site '{site.name}' ties together rows of plate '{plate}', so they cannot be "
+                    "subsampled. Drop subsample_size, or make each row read only its own latents."
+                )
+            self.term_units[site.name] = row
+
+    def _layout(self, units: Arrays, reversible: bool) -> Layout:
+        axes = {name: unit_axis(unit, self.num_units) for name, unit in units.items()}
+        indexed = INDEXED in axes.values()
+        blocks = tuple(
+            Block(name, slots.shape, INDEXED if indexed else axes[name])
+            for name, slots in self.slots.items()
+        )
+        terms = {}
+        for name, unit in self.term_units.items():
+            if (unit >= 0).any():
+                terms[name] = WHOLE if self.num_units == 1 else unit_axis(unit, self.num_units)
+                if (axis := terms[name]) != INDEXED:
+                    whole = np.zeros_like(unit)
+                    self.term_units[name] = axis_index(unit.shape, axis) if axis != WHOLE else whole
+        spare = np.ones(self.num_units * self.dim, bool)
+        unread = find_unread(self.prober, reversible)
+        for name, slots in self.slots.items():
+            spare[slots] = False
+            if name in unread:
+                spare[slots[unread[name]]] = True
+        return Layout(
+            Structure(
+                self.num_units, self.dim, blocks, tuple(terms.items()), self._smooth(), reversible
+            ),
+            {name: jnp.asarray(slots) for name, slots in self.slots.items() if indexed},
+            {
+                name: jnp.asarray(self.term_units[name] % (self.num_units + 1))
+                for name, axis in terms.items()
+                if axis == INDEXED
+            },
+            jnp.asarray(spare.reshape(-1, self.dim)) if spare.any() else None,
+        )
+
+    def pack(self, latents: Arrays) -> np.ndarray:
+        z = self.prober.rng.standard_normal(self.num_units * self.dim)
+        for name, slots in self.slots.items():
+            z[slots] = latents[name]
+        return z.reshape(self.num_units, self.dim)
+
+    def unpack(self, z: np.ndarray) -> Arrays:
+        return {name: z.reshape(-1)[slots] for name, slots in self.slots.items()}
+
+    def _sum(self, name: str, values: np.ndarray) -> np.ndarray:
+        unit = self.term_units[name].reshape(-1) + 1
+        return np.bincount(unit, values.reshape(-1), self.num_units + 1)[1:]
+
+    def _along(self, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
+        """Each unit's log density and its slope along ``dz``, stacked."""
+        found = self.prober.terms(self.prober.theta, self.unpack(z), self.unpack(dz))
+        with np.errstate(invalid="ignore"):
+            return np.array([sum(self._sum(n, x) for n, x in part.items()) for part in found])
+
+    def _smooth(self) -> bool:
+        """Whether no unit's density jumps or vanishes between draws from the prior.
+
+        Bisection follows the half in which the slopes explain less of the change. A smooth
+        density leaves nothing unexplained in the end, whereas a jump keeps its size.
+        """
+        for _ in range(max(1, min(8, 1000 // self.num_units))):
+            start = self.pack(self.prober.draw(self.prober.theta))
+            line = self.pack(self.prober.draw(self.prober.theta)) - start
+            low, high = self._along(start, line), self._along(start + line, line)
+            at, width = np.zeros(self.num_units), 1.0
+            for _ in range(16):
+                width /= 2
+                middle = self._along(start + (at + width)[:, None] * line, line)
+                if not np.isfinite([low, middle, high]).all():
+                    return False
+                left, right = _unexplained(low, middle, width), _unexplained(middle, high, width)
+                upper = right > left
+                at, low, high = at + upper * width, *np.where(upper, [middle, high], [low, middle])
+            if (np.maximum(left, right) > 0.05 + 1e-4 * np.abs(middle[0])).any():
+                return False
+        return True
+
+    def start(
+        self, seed: np.ndarray, num_chains: int, drawn: list[Arrays] | None = None
+    ) -> np.ndarray:
+        """Starting points, of shape (chains, units, dim): for each unit, the best of a few draws.
+
+        ``drawn`` gives one draw for each chain, kept wherever its density is finite.
+        """
+        prober, theta = self.prober, self.prober.theta
+        prober.rng = np.random.default_rng(seed)
+        chains = np.zeros((num_chains, self.num_units, self.dim), prober.dtype)
+        best = np.full(chains.shape[:2], -np.inf)
+        for attempt in range(max(4, min(100, 2**24 // chains.size)) if self.num_units else 0):
+            for chain in np.flatnonzero((attempt < 4 and not drawn) | np.isinf(best).any(1)):
+                # A vague prior's draws are absurd, and a standard normal's ignore the data's units.
+                latents = prober.noise() if attempt % 4 == 3 else prober.draw(theta)
+                z = self.pack({**latents, **drawn[chain]} if drawn and not attempt else latents)
+                value = self._along(z, z)[0]
+                better = np.isfinite(value) & (value > best[chain])
+                chains[chain] = np.where((better | (attempt == 0))[:, None], z, chains[chain])
+                best[chain, better] = value[better]
+            if attempt == 0:
+                checks.check_missing(prober, self.unpack(chains[0]))
+            if attempt >= 3 and np.isfinite(best).any(0).all():
+                break
+        # A chain that found no footing for a unit borrows another's.
+        fallback = np.take_along_axis(chains, best.argmax(0)[None, :, None], 0)
+        chains = np.where(np.isinf(best)[..., None], fallback, chains)
+        checks.check_start(prober, self.unpack(chains[0]), self.term_units, self.layout)
+        return chains
+
+
+def _unexplained(low: np.ndarray, high: np.ndarray, width: float) -> np.ndarray:
+    return np.abs(high[0] - low[0] - width * (low[1] + high[1]) / 2)
+
+
+def _is_reversible(prober: Prober) -> bool:
+    key = ("reversible", prober.call.signature)
+    cache, outline = prober.call.model.cache, prober.outline
+    if key not in cache:
+
+        def total(theta: Params, z: Params, call: Call) -> jax.Array:
+            terms = log_probs(call, prober.constraints, theta, z, outline)
+            return sum(map(jnp.sum, terms.values()), jnp.zeros(()))
+
+        latents = {
+            s.name: jax.ShapeDtypeStruct(s.shape + s.event, prober.dtype) for s in outline.latents
+        }
+        try:
+            jax.eval_shape(jax.grad(total, (0, 1)), prober.theta, latents, prober.call)
+            cache[key] = True
+        except ValueError as error:
+            if "Reverse-mode differentiation" not in str(error):
+                raise
+            cache[key] = False
+    return cache[key]
