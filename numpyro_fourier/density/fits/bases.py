@@ -1,8 +1,10 @@
 """The base distributions among which a fit chooses, evaluated in float64 on the link scale."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
@@ -10,7 +12,17 @@ from numpyro.distributions import constraints, transforms
 from scipy.special import expit, ndtr
 
 from numpyro_fourier.density.fits.supports import Support
-from numpyro_fourier.density.fits.warps import OddsTransform, SinhTransform
+from numpyro_fourier.density.fits.warps import (
+    OddsTransform,
+    SinhTransform,
+    SkewTransform,
+    sinh_log_slope,
+    sinh_unwarped,
+    sinh_warped,
+    skew_log_slope,
+    skewed,
+    unskewed,
+)
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -29,11 +41,22 @@ def _log_exponential(z: np.ndarray) -> Pair:
     return -np.expm1(-y), z - y
 
 
-# Each shape's cdf and log density, and its standard deviation.
-_SHAPES: dict[str, tuple[Callable[[np.ndarray], Pair], float]] = {
-    "normal": (_normal, 1.0),
-    "logistic": (_logistic, np.pi / np.sqrt(3)),
-    "weibull": (_log_exponential, np.pi / np.sqrt(6)),
+class _Shape(NamedTuple):
+    """A standard distribution. ``slopes(z, cdf, log_density)`` differentiates its log density."""
+
+    evaluate: Callable[[np.ndarray], Pair]
+    slopes: Callable[..., tuple]
+    sd: float
+
+
+_SHAPES = {
+    "normal": _Shape(_normal, lambda z, cdf, log: (-z, -1.0), 1.0),
+    "logistic": _Shape(
+        _logistic, lambda z, cdf, log: (1 - 2 * cdf, -2 * np.exp(log)), np.pi / np.sqrt(3)
+    ),
+    "weibull": _Shape(
+        _log_exponential, lambda z, cdf, log: (1 + log - z, log - z), np.pi / np.sqrt(6)
+    ),
 }
 
 # Each of location, log scale, skew and log tail weight has a hyperbolic secant prior of this
@@ -41,6 +64,23 @@ _SHAPES: dict[str, tuple[Callable[[np.ndarray], Pair], float]] = {
 _PRIOR_WIDTHS = np.array([2.0, 1.0, 1.0, 1.0])
 _TYPICAL_TAIL = 0.5
 _STEP = 1e-4
+
+
+@functools.cache
+def _stencil(size: int) -> np.ndarray:
+    """Moves for ``_differences``, a column each: none, up, down, then up in each pair."""
+    moves, (i, j) = _STEP * np.eye(size), np.triu_indices(size, 1)
+    return np.vstack([np.zeros(size), moves, -moves, moves[i] + moves[j]]).T
+
+
+def _differences(f: np.ndarray, size: int) -> Pair:
+    """First derivatives to 1e-8, which alone set the optimum, and second derivatives to 1e-4."""
+    here, up, down = f[0], f[1 : 1 + size], f[1 + size : 1 + 2 * size]
+    second = np.empty((size, size, f.shape[1]))
+    second[range(size), range(size)] = up - 2 * here + down
+    for both, (i, j) in zip(f[1 + 2 * size :], combinations(range(size), 2), strict=True):
+        second[i, j] = second[j, i] = both - up[i] - up[j] + here
+    return (up - down) / (2 * _STEP), second / _STEP**2
 
 
 @dataclass(frozen=True)
@@ -59,9 +99,9 @@ class Frame:
 class Base:
     """A family of distributions for the link t, with ``size`` parameters.
 
-    The first is the location, the second the log scale, and the third and fourth the skew and
-    log tail weight of Johnson's sinh warp. With fewer than two, the family is the uniform
-    distribution of u, tilted if it has one.
+    The first is the location and the second the log scale. A third skews the distribution, and a
+    fourth makes that Johnson's sinh warp, with a log tail weight. With fewer than two, the family
+    is the uniform distribution of u, tilted if it has one.
     """
 
     shape: str
@@ -75,60 +115,97 @@ class Base:
             return "tilted uniform" if self.size else "uniform"
         if self.shape == "weibull":
             return "Weibull"
-        prefixes = {"real": "sinh-" * (self.size == 4), "positive": "log-", "interval": "logit-"}
-        return prefixes[self.support.kind] + self.shape
+        link = {"positive": "log-", "interval": "logit-"}.get(self.support.kind, "")
+        return link + {3: "skew-", 4: "sinh-"}.get(self.size, "") + self.shape
 
     def _natural(self, params: np.ndarray) -> tuple[Any, Any]:
         if self.size < 2:
             return (params[0] if self.size else 0.0), 1.0
-        scale = self.frame.spread * np.exp(params[1]) / _SHAPES[self.shape][1]
+        scale = self.frame.spread * np.exp(params[1]) / _SHAPES[self.shape].sd
         return self.frame.centre + self.frame.spread * params[0], scale
 
     def _tail(self, params: np.ndarray) -> Any:
-        return _TYPICAL_TAIL * np.exp(params[3]) / _SHAPES[self.shape][1]
+        return _TYPICAL_TAIL * np.exp(params[3]) / _SHAPES[self.shape].sd
+
+    def _warp(self, z: np.ndarray, params: Any) -> Pair:
+        """The standardised variable y as a function of the shape's own z, and log dy/dz."""
+        skew = params[2]
+        if self.size == 3:
+            return skewed(z, skew, np), skew_log_slope(z, skew, np)
+        tail = self._tail(params)
+        return sinh_warped(tail * z, skew, np) / tail, sinh_log_slope(tail * z, skew, np)
+
+    def _unwarp(self, t: np.ndarray, params: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        """y, z and log dt/dz."""
+        loc, scale = self._natural(params)
+        if self.size < 2:
+            return t - loc, t - loc, 0.0
+        # Centring first keeps small moves of the location visible at 1e9 +- 10.
+        y = (t - self.frame.centre - self.frame.spread * params[0]) / scale
+        if self.size == 2:
+            return y, y, np.log(scale)
+        if self.size == 3:
+            z = unskewed(y, params[2], np)
+            return y, z, np.log(scale) + skew_log_slope(z, params[2], np)
+        tail = self._tail(params)
+        x = sinh_unwarped(tail * y, params[2], np)
+        return y, x / tail, np.log(scale) + sinh_log_slope(x, params[2], np)
 
     def evaluate(self, t: np.ndarray, params: np.ndarray) -> Pair:
-        """The cdf and the log density of t. Each parameter broadcasts against t."""
+        """The cdf and the log density of t."""
         if self.support.kind == "circle":
             width = self.support.width
             return (t - self.support.low) / width, np.full(t.shape, -np.log(width))
-        loc, scale = self._natural(params)
-        if self.size < 2:
-            z = t - loc
-        else:
-            # Centring first keeps small moves of the location visible at 1e9 +- 10.
-            z = (t - self.frame.centre - self.frame.spread * params[0]) / scale
-        log_slope = -np.log(scale)
-        if self.size == 4:
-            skew, tail = params[2], self._tail(params)
-            y = z * (tail * np.cosh(skew)) + np.sinh(skew)
-            z = (np.arcsinh(y) - skew) / tail
-            log_slope = log_slope + np.log(np.cosh(skew)) - 0.5 * np.log1p(y * y)
-        cdf, log_density = _SHAPES[self.shape][0](z)
-        return cdf, log_density + log_slope
+        _, z, log_slope = self._unwarp(t, params)
+        cdf, log_density = _SHAPES[self.shape].evaluate(z)
+        return cdf, log_density - log_slope
 
     def derivatives(self, t: np.ndarray, params: np.ndarray) -> tuple[Pair, Pair]:
-        """First (points, size) and second (points, size, size) derivatives of ``evaluate``.
+        """First (size, points) and second (size, size, points) derivatives of ``evaluate``.
 
-        Differences in float64 are good to 1e-8 in the first, which alone sets the optimum.
+        z solves F = warp(z) - y = 0 and is differentiated implicitly. At fixed z the warp is
+        gentle enough for differences, however sharp an edge it makes at fixed t.
         """
         size = self.size
-        steps = np.full(size, _STEP)
+        f_1, m_1, m_z1 = np.zeros((3, size, len(t)))
+        f_2, m_2 = np.zeros((2, size, size, len(t)))
+        if size == 0:
+            return (f_1, f_2), (m_1, m_2)
+        y, z, _ = self._unwarp(t, params)
+        f_1[0] = 1.0
         if size > 1:
-            steps[0] *= np.exp(params[1])
-        moves = np.diag(steps)
-        i, j = np.triu_indices(size, 1)
-        points = params + np.vstack([np.zeros(size), moves, -moves, moves[i] + moves[j]])
+            f_1[0], f_1[1], m_1[1] = self.frame.spread / self._natural(params)[1], y, 1.0
+            f_2[0, 1], f_2[1, 0], f_2[1, 1] = -f_1[0], -f_1[0], -y
+        # m is log dt/dz.
+        m_z, m_zz = 0.0, 0.0
+        if size > 2:
+            moves = _stencil(size - 1)[:, :, None]
+            warp, m = self._warp(z + moves[0], [0, 0, *(params[2:, None, None] + moves[1:])])
+            first, second = _differences(warp, size - 1)
+            f_1[2:], f_2[2:, 2:] = first[1:], second[1:, 1:]
+            first, second = _differences(m, size - 1)
+            m_z, m_1[2:] = first[0], first[1:]
+            m_zz, m_z1[2:], m_2[2:, 2:] = second[0, 0], second[0, 1:], second[1:, 1:]
+            f_1, f_2 = f_1 * np.exp(-m[0]), f_2 * np.exp(-m[0])
 
-        def differences(f: np.ndarray) -> Pair:
-            here, up, down, both = np.split(f, [1, 1 + size, 1 + 2 * size])
-            second = np.empty((len(t), size, size))
-            second[:, range(size), range(size)] = (up - 2 * here + down).T
-            second[:, i, j] = second[:, j, i] = (both - up[i] - up[j] + here).T
-            return (up - down).T / (2 * steps), second / np.outer(steps, steps)
+        def both_ways(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return a[:, None] * b + b[:, None] * a
 
-        cdf, log_density = self.evaluate(t, points.T[:, :, None])
-        return differences(cdf), differences(log_density)
+        z_1, square = -f_1, f_1[:, None] * f_1
+        warp_z1 = m_1.copy()
+        warp_z1[:2] = 0.0
+        z_2 = -(f_2 + both_ways(warp_z1, z_1) + m_z * square)
+        cdf, log_density = _SHAPES[self.shape].evaluate(z)
+        slope, bend = _SHAPES[self.shape].slopes(z, cdf, log_density)
+        density = np.exp(log_density)
+        log_1 = (slope - m_z) * z_1 - m_1
+        log_2 = (bend - m_zz) * square + (slope - m_z) * z_2 - both_ways(m_z1, z_1) - m_2
+        return (density * z_1, density * (slope * square + z_2)), (log_1, log_2)
+
+    @property
+    def log_prior_odds(self) -> float:
+        """There are three warped families, and together they get about one plain one's weight."""
+        return -1.0 if self.size > 2 else 0.0
 
     @property
     def prior_precision(self) -> np.ndarray:
@@ -170,6 +247,9 @@ class Base:
         if self.shape == "weibull":
             return dist.Weibull(float(np.exp(loc)), 1 / scale)
         family = dist.Normal if self.shape == "normal" else dist.Logistic
+        if self.size == 3:
+            warp = [SkewTransform(float(params[2])), transforms.AffineTransform(loc, scale)]
+            return dist.TransformedDistribution(family(0.0, 1.0), warp)
         if self.size == 4:
             tail = float(self._tail(params))
             warp = [SinhTransform(float(params[2])), transforms.AffineTransform(loc, scale / tail)]
@@ -185,14 +265,19 @@ class Base:
 
 
 _FAMILIES = {
-    "real": [("normal", 2), ("logistic", 2), ("normal", 4), ("logistic", 4)],
+    "real": [("normal", 2), ("logistic", 2), ("logistic", 3), ("normal", 4), ("logistic", 4)],
     "positive": [("normal", 2), ("logistic", 2), ("weibull", 2)],
     "interval": [("logistic", 0), ("logistic", 1), ("normal", 2), ("logistic", 2)],
     "circle": [("logistic", 0)],
 }
+# Noise hides fine differences between tails, and a prior needs moments for its posterior means.
+_PRIOR_FAMILIES = _FAMILIES | {
+    "real": [("normal", 2), ("logistic", 3), ("normal", 4)],
+    "positive": [("normal", 2), ("weibull", 2)],
+}
 
 
-def candidate_bases(support: Support, frame: Frame, max_size: int) -> list[Base]:
+def candidate_bases(support: Support, frame: Frame, max_size: int, latent: bool) -> list[Base]:
     """Every family for this support with at most ``max_size`` parameters."""
-    families = _FAMILIES[support.kind]
+    families = (_PRIOR_FAMILIES if latent else _FAMILIES)[support.kind]
     return [Base(shape, size, support, frame) for shape, size in families if size <= max_size]

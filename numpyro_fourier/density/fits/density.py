@@ -9,7 +9,14 @@ from numpyro_fourier.density.fits.bases import Frame, candidate_bases
 from numpyro_fourier.density.fits.model import Model
 from numpyro_fourier.density.fits.optimum import Optimum
 from numpyro_fourier.density.fits.results import Fit
-from numpyro_fourier.density.fits.selection import MAX_CHOSEN_FREQS, fit_base, polish, search
+from numpyro_fourier.density.fits.selection import (
+    MAX_CHOSEN_FREQS,
+    fit_base,
+    most_central,
+    polish,
+    promising_starts,
+    search,
+)
 from numpyro_fourier.density.fits.supports import Support, parse_support
 
 # Fewer distinct values than this cannot inform a skew and a tail weight.
@@ -112,11 +119,11 @@ def _select(
             max_freqs = int(min(MAX_CHOSEN_FREQS, support.width / step))
     else:
         data = samples.as_points(t, counts, centre, core)
-    starts = [
+    starts = promising_starts(
         fit_base(data, base, [(centre, core), (mean, sd)], point_mass=False)
-        for base in candidate_bases(support, frame, max_size)
-    ]
-    fits = search(data, starts, num_freqs, smoothness, max_freqs)
+        for base in candidate_bases(support, frame, max_size, latent=False)
+    )
+    fits = most_central(search(data, starts, num_freqs, smoothness, max(max_freqs, 2)))
     return [polish(data, fits[0]), *fits[1:]]
 
 

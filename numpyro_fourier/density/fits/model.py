@@ -68,11 +68,7 @@ class Model:
         result = np.empty(flat.shape)
         for start in range(0, len(flat), _BLOCK):
             cdf, log_base = self.base.evaluate(flat[start : start + _BLOCK], self.params)
-            z = _phase(cdf)
-            amplitude = np.full(z.shape, series[-1])
-            for coef in series[-2::-1]:
-                amplitude *= z
-                amplitude += coef
+            amplitude = _horner(series, _phase(cdf))
             power = np.maximum(amplitude.real**2 + amplitude.imag**2, 1e-300)
             result[start : start + _BLOCK] = np.log(power) + log_base
         return result.reshape(t.shape) - np.log(np.vdot(series, series).real)
@@ -82,8 +78,8 @@ class Model:
         v = self.base.evaluate(t, self.params)[0]
         series, n = self.series, np.arange(1, self.num_freqs + 1)
         lags = np.correlate(series, series, "full")[self.num_freqs :]
-        waves = _phase(v)[:, None] ** n - (-1.0) ** n
-        return v + (waves @ (1j * lags[1:] / (np.pi * n * lags[0].real))).real
+        terms = np.append(0.0, 1j * lags[1:] / (np.pi * n * lags[0].real))
+        return v + (_horner(terms, _phase(v)) - terms[1:] @ (-1.0) ** n).real
 
     def quantiles(self, q: np.ndarray) -> np.ndarray:
         """Quantiles of the link t, by bisection."""
@@ -105,6 +101,15 @@ class Model:
         return np.concatenate([shared, log_expit(self.log_odds)])
 
 
+def _horner(coefs: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """NumPy's polyval, but in place, which is twice as fast."""
+    total = np.full(z.shape, coefs[-1], complex)
+    for coef in coefs[-2::-1]:
+        total *= z
+        total += coef
+    return total
+
+
 def _phase(cdf: np.ndarray) -> np.ndarray:
     return np.exp(-1j * np.pi * (2 * cdf - 1))
 
@@ -115,7 +120,7 @@ class Expansion:
     def __init__(self, model: Model, t: np.ndarray) -> None:
         self.model = model
         base, n = model.base, model.num_freqs
-        cdf, self.log_base = base.evaluate(t, model.params)
+        cdf = base.evaluate(t, model.params)[0]
         powers = np.empty((n + 1, len(t)), complex)
         powers[0], z = 1.0, _phase(cdf)
         for k in range(n):
@@ -130,17 +135,13 @@ class Expansion:
         self.ratios = powers * inverse
         self.slope = slope * inverse
         self.bend = bend * inverse - self.slope**2
-        if base.size:
-            (self.cdf_1, self.cdf_2), (self.log_1, self.log_2) = base.derivatives(t, model.params)
-        else:
-            self.cdf_1 = self.log_1 = np.zeros((len(t), 0))
-            self.cdf_2 = self.log_2 = np.zeros((len(t), 0, 0))
+        (self.cdf_1, self.cdf_2), (self.log_1, self.log_2) = base.derivatives(t, model.params)
         self.pairs = np.concatenate([model.coefs.real, model.coefs.imag])
 
     def root_scores(self) -> np.ndarray:
         """Derivatives of the log of the density's complex square root, (parameters, points)."""
         coefs = np.vstack([self.ratios[1:], 1j * self.ratios[1:]]) - self.pairs[:, None] / self.norm
-        return np.vstack([coefs, self.slope * self.cdf_1.T + self.log_1.T / 2])
+        return np.vstack([coefs, self.slope * self.cdf_1 + self.log_1 / 2])
 
     def scores(self) -> np.ndarray:
         """The gradient at each point, (parameters, points), with the point mass last."""
@@ -150,7 +151,7 @@ class Expansion:
         scores[:n, :points] = 2 * self.ratios[1:].real
         scores[n : 2 * n, :points] = -2 * self.ratios[1:].imag
         scores[: 2 * n, :points] -= 2 / self.norm * self.pairs[:, None]
-        scores[2 * n : size, :points] = 2 * self.slope.real * self.cdf_1.T + self.log_1.T
+        scores[2 * n : size, :points] = 2 * self.slope.real * self.cdf_1 + self.log_1
         if extra:
             scores[-1] = -self.model.point_mass_prob
             scores[-1, -1] += 1
@@ -173,13 +174,13 @@ class Expansion:
             block = np.block([[-hankel.real, hankel.imag], [hankel.imag, hankel.real]])
             norm = np.eye(2 * n) - 2 / self.norm * np.outer(self.pairs, self.pairs)
             hessian[: 2 * n, : 2 * n] = block - 2 * weights.sum() / self.norm * norm
-        moved = weights[:, None] * self.cdf_1
+        moved = (weights * self.cdf_1).T
         cross = self.rates[1:, None] * (ratios @ moved) - ratios @ (self.slope[:, None] * moved)
         hessian[: 2 * n, 2 * n : size] = 2 * np.vstack([cross.real, -cross.imag])
         hessian[2 * n : size, : 2 * n] = hessian[: 2 * n, 2 * n : size].T
         hessian[2 * n : size, 2 * n : size] = (
-            2 * (moved.T * self.bend.real) @ self.cdf_1
-            + np.einsum("m,mij->ij", 2 * weights * self.slope.real, self.cdf_2)
-            + np.einsum("m,mij->ij", weights, self.log_2)
+            2 * (moved.T * self.bend.real) @ self.cdf_1.T
+            + self.cdf_2 @ (2 * weights * self.slope.real)
+            + self.log_2 @ weights
         )
         return hessian

@@ -1,6 +1,7 @@
 """Data reduced to weighted sums of the density at fixed nodes, as the optimiser sees them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -47,29 +48,39 @@ class Points:
 
 @dataclass(frozen=True)
 class Cells:
-    """Rounded values. Each row of ``nodes`` and ``log_rule`` integrates over one cell."""
+    """Rounded values. Cell i lies between ``ends[:, i]`` and owns the nodes where ``cell == i``."""
 
+    ends: np.ndarray
+    cell: np.ndarray
     nodes: np.ndarray
     log_rule: np.ndarray
     weights: np.ndarray
 
-    def _masses(self, model: Model) -> tuple[np.ndarray, np.ndarray]:
+    @cached_property
+    def _first(self) -> np.ndarray:
+        return np.searchsorted(self.cell, np.arange(len(self.weights)))
+
+    def _quadrature(self, model: Model) -> tuple[np.ndarray, np.ndarray]:
         terms = model.log_density(self.nodes) + self.log_rule
-        top = terms.max(axis=1, keepdims=True)
-        shares = np.exp(terms - top)
-        total = shares.sum(axis=1, keepdims=True)
-        return (top + np.log(total))[:, 0], shares / total
+        log_masses = np.logaddexp.reduceat(terms, self._first)
+        return log_masses, np.exp(terms - log_masses[self.cell])
 
     def log_likelihood(self, model: Model) -> float:
-        return self.weights @ self._masses(model)[0]
+        # The cdf is exact, so a series gains nothing by peaking at the nodes. They serve for the
+        # derivatives, and in the tails, where the cdf cancels.
+        lower, upper = model.cdf(self.ends)
+        tiny = upper - lower < 1e-7
+        log_masses = np.log(np.where(tiny, 1.0, upper - lower))
+        if tiny.any():
+            log_masses[tiny] = np.minimum(self._quadrature(model)[0][tiny], np.log(2e-7))
+        return self.weights @ log_masses
 
     def derivatives(self, model: Model) -> Derivatives:
-        shares = self._masses(model)[1]
-        expansion = Expansion(model, self.nodes.ravel())
+        shares = self._quadrature(model)[1]
+        expansion = Expansion(model, self.nodes)
         scores = expansion.scores()
-        rows = np.einsum("pik,ik->pi", scores.reshape(len(scores), *shares.shape), shares)
-        node_weights = (self.weights[:, None] * shares).ravel()
-        return _chain_rule(expansion, scores, node_weights, rows, self.weights)
+        rows = np.add.reduceat(scores * shares, self._first, axis=1)
+        return _chain_rule(expansion, scores, self.weights[self.cell] * shares, rows, self.weights)
 
 
 @dataclass(frozen=True)
@@ -86,8 +97,9 @@ class Kernel:
     weights: np.ndarray
 
     def _marginals(self, model: Model) -> tuple[np.ndarray, np.ndarray]:
+        log_density = model.mix(model.log_density(self.nodes))
         # Denormal numbers would slow the products a hundredfold.
-        density = np.exp(np.maximum(model.mix(model.log_density(self.nodes)), -460.0))
+        density = np.where(log_density > -460, np.exp(log_density), 0.0)
         return density, self.matrix @ density
 
     def log_likelihood(self, model: Model) -> float:

@@ -8,7 +8,6 @@ from scipy.special import log_expit
 from numpyro_fourier.density.fits.model import Model
 from numpyro_fourier.density.fits.observations import Observations
 
-_MAX_STEPS = 200
 # A uniform prior on the point mass's probability has this precision in the log odds.
 _LOG_ODDS_PRECISION = 3 / np.pi**2
 
@@ -19,7 +18,6 @@ class Optimum:
 
     model: Model
     smoothness: float
-    log_likelihood: float
     log_evidence: float
     factor: np.ndarray
     converged: bool
@@ -64,7 +62,11 @@ def _newton_step(
 
 @np.errstate(all="ignore")
 def maximise(
-    data: Observations, model: Model, smoothness: float, tolerance: float = 2e-3
+    data: Observations,
+    model: Model,
+    smoothness: float,
+    tolerance: float = 5e-3,
+    max_steps: int = 25,
 ) -> Optimum | None:
     """Run damped Newton steps from ``model``. None means that it cannot explain the data."""
     value = log_posterior(data, model, smoothness)
@@ -78,7 +80,7 @@ def maximise(
         ]
     )
     damping, converged = 0.0, False
-    for _ in range(_MAX_STEPS):
+    for _ in range(max_steps):
         gradient, hessian = data.derivatives(model)
         _, prior_gradient, prior_curvature = _log_prior(model, smoothness)
         gradient, curvature = gradient + prior_gradient, np.diag(prior_curvature) - hessian
@@ -115,8 +117,7 @@ def maximise(
     others = precision[2 * model.num_freqs :]
     occam = np.log(2 * np.pi / others).sum() / 2 - np.log1p(information).sum() / 2
     factor = axes / np.sqrt(1 + information) / root[:, None]
-    log_likelihood = value - _log_prior(model, smoothness)[0]
-    return Optimum(model, smoothness, log_likelihood, value + occam, factor, converged)
+    return Optimum(model, smoothness, value + occam + model.base.log_prior_odds, factor, converged)
 
 
 def _advance(
@@ -131,7 +132,7 @@ def _advance(
     damping: float,
 ) -> tuple[float, np.ndarray, float]:
     """Damp a step until it gains. Returns the gain, the step and the next damping."""
-    for _ in range(30):
+    for _ in range(12):
         gain = log_posterior(data, model.moved(step), smoothness) - value
         promised = gradient @ step - step @ curvature @ step / 2
         if gain > 0.05 * promised:

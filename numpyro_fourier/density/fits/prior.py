@@ -16,7 +16,7 @@ from numpyro_fourier.density.fits.optimum import Optimum
 from numpyro_fourier.density.fits.posterior import Posterior
 from numpyro_fourier.density.fits.quadrature import refine_mesh
 from numpyro_fourier.density.fits.results import Fit
-from numpyro_fourier.density.fits.selection import fit_base, polish, search
+from numpyro_fourier.density.fits.selection import fit_base, polish, promising_starts, search
 from numpyro_fourier.density.fits.supports import Support, parse_support
 
 _MAX_SURVEYED = 1000
@@ -201,7 +201,7 @@ def _select(
     """Search on the mesh, and again on a finer one if a prior turns out too narrow for it."""
     support, frame, edges = rows.likelihood.support, layout.frame, layout.edges
     with_mass = rows.point_mass_at is not None
-    bases = candidate_bases(support, frame, 4 if counts.sum() >= 15 else 2)
+    bases = candidate_bases(support, frame, 4 if counts.sum() >= 15 else 2, latent=True)
 
     def outgrown(models: list[Model]) -> np.ndarray | None:
         if all(len(refine_mesh(m.log_density, edges, 2e-3)) == len(edges) for m in models):
@@ -213,8 +213,8 @@ def _select(
 
     for attempt in range(_MAX_MESHES):
         kernel = build_kernel(rows, counts, edges, frame, None)
-        starts = [fit_base(kernel, base, layout.guesses, with_mass) for base in bases]
-        finer = outgrown([start for start in starts if start]) if attempt < 2 else None
+        starts = promising_starts(fit_base(kernel, b, layout.guesses, with_mass) for b in bases)
+        finer = outgrown(starts) if attempt < 2 else None
         if finer is None:
             fits = search(kernel, starts, num_freqs, smoothness)
             finer = outgrown([fits[0].model])

@@ -8,6 +8,7 @@ from numpyro_fourier.density.fits.supports import Support
 
 _MAX_POINTS = 3000
 _MAX_CELLS = 400
+_NODES = 400
 
 
 def weighted_quantile(values: np.ndarray, weights: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -41,12 +42,21 @@ def as_cells(
     lower, upper = values - step / 2, values + step / 2
     if support.kind != "circle":
         lower, upper = np.maximum(lower, support.low), np.minimum(upper, support.high)
-    points, rule = leggauss(int(np.clip(2 * _MAX_CELLS // len(values), 2, 12)))
-    nodes = support.link(lower[:, None] + np.outer(upper - lower, (points + 1) / 2))
+    # The series varies fastest where the data are densest, so those cells get the most nodes.
+    sizes = np.clip(np.ceil(_NODES * counts / counts.sum()).astype(int), 2, 40)
+    rules = {size: leggauss(size) for size in set(sizes.tolist())}
+    points, rule = np.concatenate([rules[size] for size in sizes], axis=1)
+    cell = np.repeat(np.arange(len(values)), sizes)
+    rule = rule / 2
+    nodes = support.link(lower[cell] + (upper - lower)[cell] * (points + 1) / 2)
     if len(values) < 4:
         # So few masses leave the shape free, so each count is spread evenly over its cell.
-        return Points(nodes.ravel(), np.outer(counts, rule / 2).ravel())
-    return Cells(nodes, np.log(rule / 2) - support.log_jacobian(nodes), counts)
+        return Points(nodes, counts[cell] * rule)
+    log_rule = np.log(rule * (upper - lower)[cell]) - support.log_jacobian(nodes)
+    ends = np.stack([lower, upper])
+    return Cells(
+        ends if support.kind == "circle" else support.link(ends), cell, nodes, log_rule, counts
+    )
 
 
 def as_points(t: np.ndarray, counts: np.ndarray, centre: float, scale: float) -> Points:

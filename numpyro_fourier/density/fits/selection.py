@@ -11,13 +11,15 @@ from numpyro_fourier.density.fits.observations import Observations
 from numpyro_fourier.density.fits.optimum import Optimum, log_posterior, maximise
 
 MAX_CHOSEN_FREQS = 128
-# Smoothness is 4 * _RATIO**level. A fixed grid keeps the choice the same in any units.
-_RATIO = 3.0
-_LEVELS = range(-12, 6)
-_SIZES = (2, 4, 8, 16, 32, 64, MAX_CHOSEN_FREQS)
-_EVERY_BASE_UP_TO = 16
+# The penalty does the smoothing. A shorter series would assert that frequencies which the data
+# cannot see are zero, and its evidence is erratic, since the base then contorts to make up for it.
+_SIZES = (16, 32, 64, MAX_CHOSEN_FREQS)
+# Smoothness is 4 * 3**level. A fixed grid keeps the choice the same in any units.
+_ROUGHEST, _SMOOTHEST = -12, 5
+# From this level up, the series barely departs from its base.
+_NEARLY_FLAT = 3
 # A base this many nats behind the best, and no longer catching up, is dropped.
-_HOPELESS = 5.0
+_HOPELESS = 4.0
 
 
 class _Path:
@@ -25,111 +27,162 @@ class _Path:
 
     def __init__(self, data: Observations, start: Model, smoothness: float | None) -> None:
         self.data, self.start, self.smoothness = data, start, smoothness
-        self.fits: dict[tuple[int, int], Optimum] = {}
+        self.fits: dict[tuple[int, float], Optimum] = {}
 
     def evidence(self, size: int | None = None) -> float:
         values = [f.log_evidence for (n, _), f in self.fits.items() if size in (None, n)]
         return max(values, default=-np.inf)
 
-    def _fit(self, size: int, level: int, start: Model) -> float:
-        smoothness = 4 * _RATIO**level if self.smoothness is None else self.smoothness
-        fit = maximise(self.data, start.resized(size), smoothness) if level in _LEVELS else None
-        if fit is None:
-            return -np.inf
-        self.fits[size, level] = fit
-        return fit.log_evidence
+    def best_level(self, size: int) -> float:
+        levels = [level for n, level in self.fits if n == size]
+        return max(levels, key=lambda level: self.fits[size, level].log_evidence)
+
+    def _fit(self, size: int, level: float, start: Model) -> float:
+        if (size, level) not in self.fits and _ROUGHEST <= level <= _SMOOTHEST:
+            smoothness = 4 * 3.0**level if self.smoothness is None else self.smoothness
+            if fit := maximise(self.data, start.resized(size), smoothness):
+                self.fits[size, level] = fit
+        return self.fits[size, level].log_evidence if (size, level) in self.fits else -np.inf
 
     def climb(self, size: int) -> None:
         """At one size, follow the evidence along the grid of smoothness."""
-        level, start = 0, self.start
-        smaller = [key for key in self.fits if key[0] < size]
-        if smaller:
-            nearest = max(smaller, key=lambda key: (key[0], self.fits[key].log_evidence))
+        level, start = 1.0, self.start
+        if smaller := [n for n, _ in self.fits if n < size]:
             # Evidence is flat at high smoothness, where a search would see no way to go.
-            if nearest[1] <= 1:
-                level, start = nearest[1], self.fits[nearest].model
+            level = min(self.best_level(max(smaller)), 1.0)
+            if (max(smaller), level) in self.fits:
+                start = self.fits[max(smaller), level].model
         best = self._fit(size, level, start)
         if self.smoothness is not None or best == -np.inf:
             return
         first = level
         for direction in (-1, 1):
-            while (
-                value := self._fit(size, level + direction, self.fits[size, level].model)
-            ) > best:
-                best, level = value, level + direction
+            while True:
+                target = level + direction if level < _NEARLY_FLAT else _SMOOTHEST
+                value = self._fit(size, target, self.fits[size, level].model)
+                if value <= best:
+                    break
+                best, level = value, target
             if level != first:
                 break
+
+    @np.errstate(all="ignore")
+    def sees_more(self, size: int, largest: int) -> bool:
+        """Whether a score test finds higher frequencies, each taken on its own.
+
+        Many narrow peaks show no gain in evidence until the series can resolve them.
+        """
+        model = self.fits[size, self.best_level(size)].model.resized(largest)
+        gradient, hessian = self.data.derivatives(model)
+        score = (gradient[: 2 * largest].reshape(2, -1) ** 2).sum(axis=0)[size:]
+        information = np.abs(np.diag(hessian)[: 2 * largest].reshape(2, -1).mean(axis=0))[size:]
+        precision = np.outer(4 * 3.0 ** np.arange(-2, 2), np.arange(size + 1, largest + 1) ** 2)
+        gains = score / (2 * (information + precision)) - np.log1p(information / precision)
+        return bool(np.cumsum(gains, axis=1).max() > 2)
+
+    def refine(self, size: int) -> None:
+        """Try half a step of smoothness to each side of the best."""
+        if self.smoothness is None and self.evidence(size) > -np.inf:
+            level = self.best_level(size)
+            if level < _NEARLY_FLAT:
+                for half in (-0.5, 0.5):
+                    self._fit(size, level + half, self.fits[size, level].model)
 
 
 def fit_base(
     data: Observations, base: Base, guesses: Iterable[tuple[float, float]], point_mass: bool
-) -> Model | None:
+) -> Optimum | None:
     """Fit the base alone, from the best of some guesses at its location and size."""
     starts = [
         Model(base, base.start(*guess), np.zeros(0, complex), np.zeros(int(point_mass)))
         for guess in guesses
     ]
-    fit = maximise(data, max(starts, key=lambda model: log_posterior(data, model, 0.0)), 0.0)
-    return fit.model if fit else None
+    start = max(starts, key=lambda model: log_posterior(data, model, 0.0))
+    return maximise(data, start, 0.0, max_steps=100)
+
+
+def promising_starts(fits: Iterable[Optimum | None]) -> list[Model]:
+    """Leave out a base whose skew and tails do not pay for themselves even with no series."""
+    found = [fit for fit in fits if fit]
+    plain = max((f.log_evidence for f in found if f.model.base.size <= 2), default=-np.inf)
+    return [f.model for f in found if f.model.base.size <= 2 or f.log_evidence > plain - 2]
 
 
 def search(
     data: Observations,
-    starts: Iterable[Model | None],
+    starts: list[Model],
     num_freqs: int | None,
     smoothness: float | None,
     max_freqs: int = MAX_CHOSEN_FREQS,
 ) -> list[Optimum]:
     """Return the fits tried that honour the user's choices, best first."""
-    paths = [_Path(data, start, smoothness) for start in starts if start is not None]
+    paths = [_Path(data, start, smoothness) for start in starts]
     if num_freqs is None:
-        sizes = [size for size in _SIZES if size <= max(max_freqs, _SIZES[1])]
+        sizes = [size for size in _SIZES if size <= max_freqs] or [max_freqs]
     else:
         sizes = [size for size in _SIZES if size < num_freqs] + [num_freqs]
 
     alive = paths
-    for index, size in enumerate(sizes):
+    for size in sizes:
         for path in alive:
             path.climb(size)
-        if size >= _EVERY_BASE_UP_TO and index and size != sizes[-1]:
-            alive = _survivors(alive, size, sizes[index - 1], num_freqs is not None)
+        if size < sizes[-1]:
+            alive = _survivors(alive, size, sizes[-1], num_freqs is not None)
 
-    if num_freqs is None and paths:
-        leader = max(paths, key=_Path.evidence)
-        size = max(sizes, key=leader.evidence)
-        for between in (3 * size // 4, 3 * size // 2):
-            if sizes[0] < between < sizes[-1] and leader.fits:
-                leader.climb(between)
-
-    fits = [fit for path in paths for fit in path.fits.values()]
-    fits = [fit for fit in fits if num_freqs in (None, fit.model.num_freqs)]
-    if not fits:
+    if not any(path.evidence(num_freqs) > -np.inf for path in paths):
         raise RuntimeError(
             "No base distribution gives these data a finite likelihood. "
             "Check them for extreme outliers, and check `support`."
         )
+    leader = max(paths, key=lambda path: path.evidence(num_freqs))
+    leader.refine(num_freqs or max(sizes, key=leader.evidence))
+
+    fits = [fit for path in paths for fit in path.fits.values()]
+    fits = [fit for fit in fits if num_freqs in (None, fit.model.num_freqs)]
     return sorted(fits, key=lambda fit: -fit.log_evidence)
+
+
+@np.errstate(all="ignore")
+def most_central(fits: list[Optimum]) -> list[Optimum]:
+    """Move to the front the fit nearest, in Kullback-Leibler divergence, to the average of all.
+
+    The fit with most evidence often leads by a hair, and with few data it may have light tails
+    that its rivals doubt. The central one is the best bet for predicting new data.
+    """
+    close = [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _HOPELESS]
+    base = fits[0].model.resized(0)
+    size = 8 * max(fit.model.num_freqs for fit in close) + 128
+    t = base.quantiles((np.arange(size) + 0.5) / size)
+    reach = (t[-1] - t[0]) * np.geomspace(0.005, 100, 100)
+    t = np.concatenate([t[0] - reach[::-1], t, t[-1] + reach])
+    t = np.clip(t, *base.base.support.link_range)
+    log_densities = np.array([fit.model.log_density(t) for fit in close])
+    average = np.exp([f.log_evidence - fits[0].log_evidence for f in close]) @ np.exp(log_densities)
+    # The floor keeps a rival's remotest tail from deciding the matter alone.
+    losses = np.clip(np.log(average) - log_densities, -50, 50)
+    index = int(np.argmin(np.nan_to_num(losses) @ (average * np.gradient(t))))
+    return [fits[index], *fits[:index], *fits[index + 1 :]]
 
 
 def polish(data: Observations, fit: Optimum) -> Optimum:
     """Converge fully, keeping the evidence by which the fit was ranked."""
-    better = maximise(data, fit.model, fit.smoothness, tolerance=1e-9)
+    better = maximise(data, fit.model, fit.smoothness, tolerance=1e-8, max_steps=500)
     return fit if better is None else replace(better, log_evidence=fit.log_evidence)
 
 
-def _survivors(paths: list[_Path], size: int, previous: int, required: bool) -> list[_Path]:
+def _survivors(paths: list[_Path], size: int, largest: int, required: bool) -> list[_Path]:
     """The bases worth trying at twice the size."""
-    if not paths:
-        return paths
-    leader = max(paths, key=lambda path: path.evidence(size))
-    best = max(path.evidence() for path in paths)
-    growing = [
-        path
-        for path in paths
-        if (gain := path.evidence(size) - path.evidence(previous)) > 1
-        and path.evidence(size) + 2 * gain > best - _HOPELESS
-    ]
-    # Many narrow peaks show no gain until the series can resolve them, so one base looks ahead.
-    if leader not in growing and (required or size < 64):
-        growing.append(leader)
-    return growing
+    ranked = sorted(paths, key=lambda path: -path.evidence(size))
+    ranked = [path for path in ranked if path.evidence(size) > -np.inf]
+    best = max((path.evidence() for path in ranked), default=0.0)
+
+    def may_win(path: _Path) -> bool:
+        gain = path.evidence(size) - path.evidence(size // 2)
+        reach = path.evidence(size) + (2 * gain if np.isfinite(gain) else 0.0)
+        return gain > 0 and reach > best - _HOPELESS
+
+    growing = [path for path in ranked if may_win(path)]
+    if ranked and ranked[0] not in growing:
+        if required or ranked[0].sees_more(size, largest):
+            growing.insert(0, ranked[0])
+    return growing[: 2 if size >= 32 else None]
