@@ -21,6 +21,7 @@ class Tuning(NamedTuple):
     acceptance: jax.Array  # a running mean
     log_step: jax.Array
     spread: jax.Array  # the variance between chains
+    squares: jax.Array  # the mean squared gradient
     precision: jax.Array
     factor: jax.Array  # a square root of the preconditioner
     cross: jax.Array  # mixed second derivatives, in latents and params
@@ -35,6 +36,7 @@ def new_tuning(structure: Structure, num_params: int) -> Tuning:
         acceptance=jnp.zeros(count),
         log_step=jnp.zeros(count) - jnp.log(dim) / 3,
         spread=jnp.zeros((count, dim)),
+        squares=jnp.zeros((count, dim)),
         precision=jnp.zeros(matrix),
         factor=jnp.zeros(matrix),
         cross=jnp.zeros((count, dim, num_params)),
@@ -56,10 +58,12 @@ def learn(tuning: Tuning, hessian: Hessian, z: jax.Array, dense: bool, weight: A
 
     spread = blend(tuning.spread, jnp.var(z, axis=0, ddof=min(1, len(z) - 1)))
     precision = blend(tuning.precision, hessian.precision)
+    squares = blend(tuning.squares, hessian.squares)
     return tuning._replace(
         spread=spread,
+        squares=squares,
         precision=precision,
-        factor=preconditioner(precision, spread, dense),
+        factor=preconditioner(precision, squares, spread, dense),
         cross=blend(tuning.cross, hessian.cross),
     )
 

@@ -18,7 +18,8 @@ VECTOR_BUDGET = 2**21
 class Hessian(NamedTuple):
     """Blocks of the Hessian in p params and each unit's d latents, averaged over chains."""
 
-    precision: jax.Array  # (units, d, d), negated. Where that is too large: squared slopes
+    precision: jax.Array  # (units, d, d), negated; (units, d) for d = 1, and zero if not dense
+    squares: jax.Array  # (units, d), the squared gradient, whose mean is the diagonal of that
     cross: jax.Array  # (units, d, p)
     information: jax.Array  # (p, p), negated and weighted
     fisher: jax.Array  # (p,), the sum over terms of their squared derivatives
@@ -29,6 +30,13 @@ def is_dense(structure: Structure) -> bool:
     """Whether each unit gets a full matrix and not just a diagonal."""
     dim = structure.dim
     return dim == 1 or (dim <= 1024 and structure.num_units * dim**2 <= 2**25)
+
+
+def chains_needed(target: Target, num_chains: int) -> int:
+    """How many chains to measure on. Squared slopes are cheap and noisy, Hessians the reverse."""
+    if not is_dense(target.layout.structure):
+        return num_chains
+    return 1 if target.rows is not None or target.size > 100_000 else 4
 
 
 def mapped(fn: Callable, xs: Any, size: int) -> Any:
@@ -71,11 +79,12 @@ def measure(
     scores, slopes, fisher = mapped(product, directions, target.size * len(z))
     (_, slope, _), weights = jax.vmap(gradients, (None, 0))(x, z)
     columns = jnp.moveaxis(slopes, 0, -1)
-    precision = -columns[..., len(x) :] if num_latent else jnp.mean(slope**2, 0)
+    precision = -columns[..., len(x) :] if num_latent else jnp.zeros((count, dim))
     if dim == 1:
         precision = precision.reshape(count, 1)
     information = -scores[: len(x)]
-    return Hessian(precision, columns[..., : len(x)], information, fisher[: len(x)], weights[0])
+    squares = jnp.mean(slope**2, 0)
+    return Hessian(precision, squares, columns[..., : len(x)], information, fisher[: len(x)], weights[0])
 
 
 def absolute(matrix: jax.Array, scale: jax.Array, power: float) -> jax.Array:
@@ -90,17 +99,18 @@ def absolute(matrix: jax.Array, scale: jax.Array, power: float) -> jax.Array:
     return scale[..., None] ** power * vectors * values[..., None, :] ** (power / 2)
 
 
-def preconditioner(precision: jax.Array, spread: jax.Array, dense: bool) -> jax.Array:
+def preconditioner(
+    precision: jax.Array, squares: jax.Array, spread: jax.Array, dense: bool
+) -> jax.Array:
     """A square root of each unit's approximate posterior covariance.
 
-    ``spread`` is the variance between chains. It stands in where the Hessian is blind, as it is to
-    the kink of a Laplace prior.
+    The squared gradient and ``spread``, the variance between chains, stand in where the Hessian is
+    missing or blind, as it is to the kink of a Laplace prior. The first misleads for chains far
+    from the mode and the second for chains that start together, so neither is believed alone.
     """
     diagonal = precision if precision.ndim == 2 else jnp.diagonal(precision, axis1=1, axis2=2)
-    least = jnp.where(spread > 0, (0.1 if dense else 0.0) / spread, 0.0)
-    if not dense:
-        # Squared slopes overshoot for chains far from the mode, where 1 / spread undershoots.
-        diagonal = jnp.where(spread > 0, jnp.sqrt(diagonal) / jnp.sqrt(spread), diagonal)
+    inverse = jnp.where(spread > 0, 1 / spread, squares)
+    least = 0.1 * jnp.minimum(squares, inverse) if dense else jnp.sqrt(squares) * jnp.sqrt(inverse)
     safe = jnp.maximum(jnp.abs(diagonal), least)
     safe = jnp.where((safe > 0) & (safe < jnp.inf), safe, 1.0)
     if precision.ndim == 2:

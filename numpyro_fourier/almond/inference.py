@@ -1,6 +1,8 @@
 """The ALMOND class: SVI's interface, and what a statistician asks after the fit."""
 
 import numbers
+import os
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,18 +12,45 @@ import numpy as np
 import optax
 from numpyro.optim import Minimize, optax_to_numpyro
 
-from numpyro_fourier.almond import driver, schedules, sharding, start
-from numpyro_fourier.almond.arguments import Call, Model, bind, compiled
+from numpyro_fourier.almond import driver, optimiser, schedules, sharding, start, storage
+from numpyro_fourier.almond.arguments import Call, Model, bind, compiled, fingerprint
+from numpyro_fourier.almond.evidence import MarginalLikelihood, marginal_likelihood
 from numpyro_fourier.almond.kernels import MALA, Kernel
 from numpyro_fourier.almond.outline import describe_for_fitting
-from numpyro_fourier.almond.sites import Params
+from numpyro_fourier.almond.posterior import ConvergenceWarning, Posterior, latent_values
+from numpyro_fourier.almond.sites import Params, constrain
 from numpyro_fourier.almond.state import ALMONDRunResult, ALMONDState
 from numpyro_fourier.almond.step import Settings, advance
+from numpyro_fourier.almond.summary import Summary, summarise
 from numpyro_fourier.almond.target import Target
+from numpyro_fourier.almond.uncertainty import Uncertainty
 from numpyro_fourier.almond.warm_start import warm_start
 
 
 class ALMOND:
+    """Maximises a model's marginal likelihood, with the interface of NumPyro's ``SVI``.
+
+    Every ``numpyro.param`` is estimated, and every unobserved ``numpyro.sample`` is integrated
+    out by persistent Langevin chains that grow longer as the fit goes on (Qiu and Wang,
+    doi 10.1080/01621459.2019.1691563).
+
+    The methods that follow a fit take the model's arguments again, for the same or new data. They
+    also take ``init_state=``, a state whose chains they start from. Every method takes
+    ``model_kwargs=``, a dict for a model's keyword that clashes with one of the method's own.
+
+    Args:
+        model: A NumPyro model.
+        guide: An SVI guide, which asks for a variational warm start of the params and the chains.
+        optim: A NumPyro or Optax optimiser. None needs no tuning, and follows the data's units.
+        loss: The warm start's loss. None is ``Trace_ELBO()``.
+        kernel: :class:`MALA`, the default, or :class:`ULA`.
+        num_chains: Chains for each unit. None is 16, 8 or 4, the fewer the larger the data.
+        chain_length: Moves a step, as a number or a function of the step count. None grows.
+        warm_start_steps: The SVI steps that :meth:`init` takes if there is a guide.
+        warm_start_optim: Their optimiser. None is Adam with a rate of 0.01.
+        **static_kwargs: Keyword arguments for the model and the guide that never change.
+    """
+
     def __init__(
         self,
         model: Callable,
@@ -161,6 +190,149 @@ class ALMOND:
     def evaluate(self, state: ALMONDState, *args: Any, **kwargs: Any) -> jax.Array:
         """The loss on all the data: the negative log joint density, averaged over the chains."""
         return _loss(*self._resume(state, self._bind(args, kwargs)))
+
+    def get_trace(self, result: ALMONDRunResult | ALMONDState) -> dict[str, Any]:
+        """The course of a fit: each of the first 64 steps, then 32 for every doubling.
+
+        Returns:
+            A dict of arrays with one row for each recorded step: ``step``, ``loss``,
+            ``acceptance_rate``, ``step_size`` and ``chain_length``, and two dicts of such arrays:
+            ``params``, the estimates, and ``iterates``, of which those are an average. Networks
+            and other params beyond the first 256 numbers are not recorded.
+        """
+        state = sharding.local(state_of(result))
+        used = np.asarray(state.history.step) > 0
+        trace = {name: np.asarray(x)[used] for name, x in state.history._asdict().items()}
+        params_at = optimiser.flatten(state.theta, state.small)[1]
+        for name in ("params", "iterates"):
+            theta = jax.vmap(lambda x: params_at(x, {}))(trace[name])
+            trace[name] = jax.device_get(jax.vmap(constrain, (None, 0))(state.constraints, theta))
+        return trace
+
+    def save(self, path: str | os.PathLike, state: ALMONDState) -> None:
+        """Write a state to a file, atomically and without pickle."""
+        storage.save(path, state)
+
+    def load(self, path: str | os.PathLike, *args: Any, **kwargs: Any) -> ALMONDState:
+        """Read a state that :meth:`save` wrote. The other arguments are the model's."""
+        header, arrays = storage.read(path)
+        spread = self._bind(args, kwargs)
+        call = sharding.local(spread)
+        fresh = start.blank_state(call, describe_for_fitting(call), self._settings)
+        return sharding.place(storage.restore(header, arrays, fresh), spread)
+
+    def _posterior(
+        self,
+        rng_key: Any,
+        params: Params,
+        args: tuple,
+        kwargs: dict[str, Any],
+        init_state: ALMONDState | None,
+        least_chains: int = 1,
+    ) -> Posterior:
+        call = self._bind(args, kwargs)
+        return Posterior(call, rng_key, params, init_state, self.num_chains, least_chains)
+
+    def _posterior_of_result(
+        self,
+        rng_key: Any,
+        result: Any,
+        args: tuple,
+        kwargs: dict[str, Any],
+        init_state: ALMONDState | None,
+        least_chains: int = 1,
+    ) -> Posterior:
+        """As ``_posterior``, starting from the fit's own chains if the data are the fit's."""
+        state, call = state_of(result), self._bind(args, kwargs)
+        if init_state is None and fingerprint(call) == np.asarray(state.fingerprint):
+            init_state = state
+        params = result.params if isinstance(result, ALMONDRunResult) else self.get_params(state)
+        return Posterior(call, rng_key, params, init_state, self.num_chains, least_chains)
+
+    def sample_posterior(
+        self,
+        rng_key: jax.Array,
+        params: Params,
+        *args: Any,
+        num_samples: int = 250,
+        group_by_chain: bool = False,
+        init_state: ALMONDState | None = None,
+        **kwargs: Any,
+    ) -> dict[str, np.ndarray]:
+        """Draw the latent and deterministic sites from their posterior, given ``params``.
+
+        The draws are conditional on the params, and so leave out the uncertainty in those.
+
+        Args:
+            rng_key: A JAX random key.
+            params: The params, in constrained space.
+            *args: The model's arguments.
+            num_samples: Draws for each chain.
+            group_by_chain: Whether the leading axes are (chains, draws), or these merged.
+            init_state: A state whose chains to start from.
+            **kwargs: The model's keyword arguments.
+        """
+        num_samples = whole(num_samples, "num_samples")
+        posterior = self._posterior(rng_key, params, args, kwargs, init_state)
+        draws = posterior.collect(latent_values, num_samples)
+        if group_by_chain:
+            return draws
+        return jax.tree.map(lambda x: x.reshape(len(x) * num_samples, *x.shape[2:]), draws)
+
+    def log_marginal_likelihood(
+        self,
+        rng_key: jax.Array,
+        params: Params,
+        *args: Any,
+        init_state: ALMONDState | None = None,
+        **kwargs: Any,
+    ) -> MarginalLikelihood:
+        """The log-likelihood of ``params``, with the latents integrated out and no penalty."""
+        posterior = self._posterior(rng_key, params, args, kwargs, init_state, least_chains=4)
+        likelihood = marginal_likelihood(posterior)
+        posterior.warn_if_stuck()
+        return likelihood
+
+    def standard_errors(
+        self,
+        rng_key: jax.Array,
+        params: Params,
+        *args: Any,
+        init_state: ALMONDState | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        """Standard errors from the observed information, penalty included, shaped like ``params``.
+
+        Fourier coefficients and network weights are accounted for, and have None as their error.
+        An estimate at a boundary, or one that the data cannot identify, has NaN, with a warning.
+        """
+        posterior = self._posterior(rng_key, params, args, kwargs, init_state, least_chains=4)
+        uncertainty = Uncertainty(posterior)
+        posterior.warn_if_stuck()
+        for caveat in uncertainty.caveats():
+            warnings.warn(caveat, ConvergenceWarning, stacklevel=2)
+        return uncertainty.as_params()
+
+    def summary(
+        self,
+        rng_key: jax.Array,
+        result: ALMONDRunResult,
+        *args: Any,
+        init_state: ALMONDState | None = None,
+        **kwargs: Any,
+    ) -> Summary:
+        """Estimates, errors, the likelihood and diagnostics. Warns if the fit has not converged."""
+        posterior = self._posterior_of_result(rng_key, result, args, kwargs, init_state, 4)
+        return summarise(posterior, sharding.local(state_of(result)))
+
+
+def state_of(result: Any) -> ALMONDState:
+    state = getattr(result, "state", result)
+    if not isinstance(state, ALMONDState):
+        raise TypeError(
+            f"Expected what ALMOND.run returns, or a state, not {type(result).__name__}."
+        )
+    return state
 
 
 def _traceable(call: Call) -> None:

@@ -14,7 +14,7 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from numpyro_fourier.almond.arguments import Call
-from numpyro_fourier.almond.sites import Batching, Outline, Params, Refused, Term
+from numpyro_fourier.almond.sites import Batching, Outline, Params, Refused, Term, weighted
 from numpyro_fourier.almond.weights import APPLIED_BY_READER
 
 Message = dict[str, Any]
@@ -234,3 +234,27 @@ def predict(call: Call, outline: Outline, params: Params, values: Params, key: j
     reader = Reader(model, params, {}, None)
     trace = handlers.trace(reader).get_trace()
     return {name: trace[name]["value"] for name in observed}
+
+
+def observations(trace: dict[str, Message], outline: Outline) -> dict[str, tuple[Any, jax.Array]]:
+    """Each observed site's data, and their log density given the latents."""
+    found = {}
+    for site in outline.sites:
+        if site.kind == "observed":
+            log_prob, weight = site_term(trace[site.name], outline.batching)
+            log_prob = log_prob if weight is None else weighted(weight, log_prob)
+            found[site.name] = (trace[site.name]["value"], log_prob)
+    return found
+
+
+def plate_axes(site: Message) -> dict[int, str]:
+    """The plate along each axis of a site's value. A deterministic site's are told by size."""
+    frames = site.get("cond_indep_stack", ())
+    if site["type"] not in ("sample", "deterministic") or not hasattr(site["value"], "shape"):
+        return {}
+    shape = site["value"].shape
+    for event_dim in [site["fn"].event_dim] if site["type"] == "sample" else range(len(shape)):
+        axes = {len(shape) - event_dim + frame.dim: frame for frame in frames}
+        if all(axis >= 0 and shape[axis] == frame.size for axis, frame in axes.items()):
+            return {axis: frame.name for axis, frame in axes.items()}
+    return {}

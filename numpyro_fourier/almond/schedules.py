@@ -38,10 +38,11 @@ def averaging_weight(step: jax.Array) -> jax.Array:
 def gain(step: jax.Array, subsampled: bool) -> tuple[jax.Array, jax.Array]:
     """The default optimiser's fraction of a Newton step, and its momentum."""
     momentum = 0.85 * step / (step + 20.0)
+    ramp = (step + 1) / (step + 4.0)  # lets the chains arrive before the params move far
     if subsampled:
         # The batch's noise dwarfs the chains', so momentum only smooths, and the gain falls sooner.
-        return 0.7 * (1 - momentum) * (1 + step / 100) ** -0.7, momentum
-    return 0.5 * (1 + step / 500) ** -0.6, momentum
+        return 0.7 * ramp * (1 - momentum) * (1 + step / 100) ** -0.7, momentum
+    return 0.5 * ramp * (1 + step / 500) ** -0.6, momentum
 
 
 def learning_rate(step: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 from numpyro_fourier.almond import optimiser, sharding
 from numpyro_fourier.almond.arguments import Call, compiled, fingerprint
 from numpyro_fourier.almond.chains import new_tuning
-from numpyro_fourier.almond.layout import Layout
+from numpyro_fourier.almond.layout import WHOLE, Block, Layout, Structure
 from numpyro_fourier.almond.outline import as_floats, initial_params
 from numpyro_fourier.almond.sites import Outline, Params, constrain, unconstrain
 from numpyro_fourier.almond.state import ALMONDState, new_history
@@ -92,6 +92,16 @@ def new_state(
     return _assemble(call, *arrays, settings=settings, small=small)
 
 
+def blank_state(call: Call, outline: Outline, settings: Settings) -> ALMONDState:
+    """A state with the model's params and latents but no chains, for a saved fit to fill in."""
+    seed = np.zeros(2, np.uint32)
+    theta, constraints = read_params(call, outline, seed, None, "")
+    blocks = tuple(Block(site.name, site.shape + site.event, WHOLE) for site in outline.latents)
+    layout = Layout(Structure(0, 1, blocks, (), True, True), {}, {}, None)
+    arrays = (seed, theta, constraints, np.zeros((1, 0, 1)), np.zeros(0, np.int32), layout)
+    return _assemble(call, *arrays, settings=settings, small=optimiser.small_params(outline))
+
+
 @compiled
 def _assemble(
     call: Call,
@@ -131,7 +141,9 @@ def _assemble(
     )
 
 
-def check_fits(state: ALMONDState, outline: Outline, subject: str = "The state") -> None:
+def check_fits(
+    state: ALMONDState, outline: Outline, subject: str = "The state", latents_only: bool = False
+) -> None:
     """Refuse a state whose chains or params belong to a model or data of another shape."""
     sizes = {name: sum(map(np.size, jax.tree.leaves(x))) for name, x in state.theta.items()}
     pairs = {
@@ -142,7 +154,7 @@ def check_fits(state: ALMONDState, outline: Outline, subject: str = "The state")
         "params of sizes": (sizes, {site.name: site.size for site in outline.params}),
         "a subsampled plate of size": (len(state.order), getattr(outline.batching, "size", 0)),
     }
-    for what, (held, needed) in pairs.items():
+    for what, (held, needed) in list(pairs.items())[: 1 if latents_only else None]:
         if held != needed:
             raise ValueError(
                 f"{subject} has {what} {held}, but this model and data have {needed}. Pass the "
@@ -156,6 +168,14 @@ def same_units(a: Layout, b: Layout) -> bool:
         np.array_equal(sharding.local(a.slots[name]), sharding.local(b.slots[name]))
         for name in a.slots
     )
+
+
+def chain_values(state: ALMONDState) -> list[Params]:
+    """Each chain's latents by site, in unconstrained space, on the host."""
+    latents = jax.device_get(
+        jax.jit(jax.vmap(Layout.unpack, (None, 0)))(state.layout, state.position)
+    )
+    return [{name: x[c] for name, x in latents.items()} for c in range(len(state.position))]
 
 
 def resume(call: Call, outline: Outline, state: ALMONDState) -> tuple[Target, ALMONDState]:
@@ -174,8 +194,7 @@ def resume(call: Call, outline: Outline, state: ALMONDState) -> tuple[Target, AL
 
 def _for_new_data(call: Call, outline: Outline, state: ALMONDState) -> ALMONDState:
     survey = Survey(call, outline, state.constraints, state.theta)
-    latents = jax.device_get(jax.vmap(state.layout.unpack)(state.position))
-    drawn = [{n: x[c] for n, x in latents.items()} for c in range(len(state.position))]
+    drawn = chain_values(state)
     position = survey.start(np.asarray(state.key), len(drawn), drawn)
     tuning = state.tuning
     if not same_units(state.layout, survey.layout):

@@ -78,13 +78,7 @@ def _refresh(target: Target, settings: Settings, state: ALMONDState, local: _Loc
     names = settings.newton_params(state.small)
     x, params_at = optimiser.flatten(state.theta, names)
     dense = curvature.is_dense(structure)
-    if not dense:
-        used = len(z)
-    elif target.rows is not None or target.size > 100_000:
-        used = 1
-    else:
-        used = 4
-    hessian = curvature.measure(target, params_at, x, z[:used])
+    hessian = curvature.measure(target, params_at, x, z[: curvature.chains_needed(target, len(z))])
     if not (dense and structure.smooth):
         hessian = hessian._replace(cross=jnp.zeros_like(hessian.cross))
     weight = schedules.forgetting(state.step)

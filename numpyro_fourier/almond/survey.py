@@ -150,18 +150,23 @@ class Survey:
     ) -> np.ndarray:
         """Starting points, of shape (chains, units, dim): for each unit, the best of a few draws.
 
-        ``drawn`` gives one draw for each chain, kept wherever its density is finite.
+        ``drawn`` gives points for the first chains, kept wherever their density is finite.
         """
         prober, theta = self.prober, self.prober.theta
         prober.rng = np.random.default_rng(seed)
         chains = np.zeros((num_chains, self.num_units, self.dim), prober.dtype)
         best = np.full(chains.shape[:2], -np.inf)
+        handicap = 20 * sum(x.size for x in self.term_units.values()) / max(self.num_units, 1)
+        fresh = np.arange(num_chains) >= len(drawn or ())
         for attempt in range(max(4, min(100, 2**24 // chains.size)) if self.num_units else 0):
-            for chain in np.flatnonzero((attempt < 4 and not drawn) | np.isinf(best).any(1)):
-                # A vague prior's draws are absurd, and a standard normal's ignore the data's units.
-                latents = prober.noise() if attempt % 4 == 3 else prober.draw(theta)
-                z = self.pack({**latents, **drawn[chain]} if drawn and not attempt else latents)
-                value = self._along(z, z)[0]
+            for chain in np.flatnonzero((fresh & (attempt < 4)) | np.isinf(best).any(1)):
+                if drawn and not (attempt or fresh[chain]):
+                    z = self.pack(drawn[chain])
+                else:
+                    # A vague prior's draws are absurd, and a standard normal's ignore the units.
+                    z = self.pack(prober.noise() if attempt % 4 == 3 else prober.draw(theta))
+                # The density favours the prior's mode, so a standard normal must win by far.
+                value = self._along(z, z)[0] - (attempt % 4 == 3) * handicap
                 better = np.isfinite(value) & (value > best[chain])
                 chains[chain] = np.where((better | (attempt == 0))[:, None], z, chains[chain])
                 best[chain, better] = value[better]
