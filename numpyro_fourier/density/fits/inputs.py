@@ -3,7 +3,6 @@
 import inspect
 import numbers
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ class FitWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a ``FitWarning`` that points at the user's own line."""
     frame, level = inspect.currentframe(), 1
-    while frame and Path(frame.f_code.co_filename).parent == Path(__file__).parent:
+    while frame and frame.f_globals.get("__name__", "").startswith(("numpyro_fourier.", "numpy.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 
@@ -139,6 +138,6 @@ def check_settings(num_freqs: Any, smoothness: Any) -> tuple[int | None, float |
         smoothness = as_number(smoothness, "smoothness")
         if smoothness < 0:
             raise ValueError(
-                f"`smoothness` must be at least 0; got {smoothness}. Leave it out to have it chosen."
+                f"`smoothness` must be at least 0, or None to have it chosen; got {smoothness}."
             )
     return num_freqs, smoothness

@@ -38,23 +38,32 @@ def _scan(support: Support) -> np.ndarray:
 def stable_range(
     log_likelihood: LogLikelihood, num_rows: int, support: Support
 ) -> tuple[float, float]:
-    """The links between which the likelihood is more than rounding error.
+    """The links beyond which the likelihood has levelled off and then turns to rounding error.
 
-    With a concentration of 1e20, say, a log density is a difference of huge terms and can come out
-    as anything. Such noise shows in a second difference over a tiny step.
+    With a concentration of 1e20, say, NumPyro's log densities are differences of huge terms. They
+    can come out as anything, and a prior would chase the values that are too high.
     """
-    scan, (low, high) = _scan(support), support.link_range
+    low, high = support.link_range
     if support.kind == "circle":
         return low, high
-    rows = np.unique(np.linspace(0, num_rows - 1, 24).astype(int))
-    below, here, above = (
-        log_likelihood(rows, np.tile(scan * (1 + step), (len(rows), 1)))
-        for step in (-1e-13, 0.0, 1e-13)
-    )
-    noise = np.abs(below - 2 * here + above)
-    noisy = (np.isfinite(noise) & (noise > 1e-3 + 1e-6 * np.abs(here))).any(axis=0)
-    left, right = np.flatnonzero(noisy & (scan < -1)), np.flatnonzero(noisy & (scan > 1))
-    return (scan[left[-1] + 1] if len(left) else low, scan[right[0] - 1] if len(right) else high)
+    sizes = np.exp(np.arange(0.1, np.log(min(high, 1e31)), 0.15))
+    rows = np.arange(num_rows)
+    sides = [log_likelihood(rows, np.tile(sign * sizes, (num_rows, 1))) for sign in (-1, 1)]
+    # A likelihood may also be level on the way to a distant peak, but it has not yet varied there.
+    highest = np.maximum.accumulate(np.maximum(*sides), axis=1)
+    lowest = np.minimum.accumulate(np.minimum(*sides), axis=1)
+    varied = (highest - lowest > 0.5)[:, :-2]
+
+    def limit(values: np.ndarray, end: float) -> float:
+        steps = np.abs(np.diff(values))
+        before, after = steps[:, :-1], steps[:, 1:]
+        settled = np.logical_or.accumulate(varied & (before < 1e-3) & (after <= before), axis=1)
+        # Rounding error needs a term near 1e8, which is exp(18), to show at all.
+        revived = settled & (after > np.maximum(before, 1e-5)) & (sizes[2:] > 18)
+        revived &= np.isfinite(after)
+        return float(sizes[1:-1][revived.any(axis=0)].min(initial=end))
+
+    return -limit(sides[0], -low), limit(sides[1], high)
 
 
 def _peaks(

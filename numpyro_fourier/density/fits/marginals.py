@@ -17,6 +17,7 @@ _PANELS_PER_BLOCK = 2**15
 # Beyond this many distinct rows, those with nearly the same likelihood share a row of the kernel.
 _MAX_UNGROUPED = 1000
 _GROUP_WIDTH = 0.15
+_NULL_ROWS, _NULL_SHARE = 9.0, 0.01
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,11 @@ def build_kernel(
     table = np.stack(list(sums.values()))
     matrix, counts = table[:, :-1] / (table[:, :-1] @ density)[:, None], table[:, -1]
     matrix[matrix < 1e-100 * matrix.max(axis=1, keepdims=True)] = 0.0
+    if with_mass:
+        # Data cannot tell a point mass from a narrow peak around it. A few imaginary rows at the
+        # point settle the tie in its favour, which errs towards fewer false discoveries.
+        matrix = np.vstack([matrix, np.arange(len(density)) == len(nodes)])
+        counts = np.append(counts, min(_NULL_ROWS, _NULL_SHARE * counts.sum()))
     matrix = np.vstack([matrix, np.append(rule, 1.0) if with_mass else rule])
     return Kernel(nodes, matrix, np.append(counts, -counts.sum()))
 

@@ -54,6 +54,7 @@ class Posterior:
         panels, at_mass = rows.integrate(self._model.log_density, self._edges, _TOLERANCE)
         return panels, *combine(self._model, panels, at_mass)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _summarise(self, rows: Rows) -> np.ndarray:
         panels, log_marginal, at_mass = self._integrate(rows)
         support, point = self._support, rows.point_mass_at or 0.0
@@ -61,7 +62,8 @@ class Posterior:
         u = support.unlink(panels.nodes)
 
         def expect(at_nodes: np.ndarray, at_point: Any) -> np.ndarray:
-            return panels.total((masses * at_nodes).sum(axis=1)) + at_mass * at_point
+            terms = np.where(masses > 1e-200, masses * at_nodes, 0.0)
+            return panels.total(terms.sum(axis=1)) + at_mass * at_point
 
         if support.kind == "circle":
             rate = 2 * np.pi / support.width
@@ -73,8 +75,7 @@ class Posterior:
             sd = np.sqrt(-2 * np.log1p(-np.minimum(deficit, 1 - 1e-16))) / rate
         else:
             mean = expect(u, point)
-            with np.errstate(over="ignore"):
-                sd = np.sqrt(expect((u - mean[panels.row, None]) ** 2, (point - mean) ** 2))
+            sd = np.sqrt(expect((u - mean[panels.row, None]) ** 2, (point - mean) ** 2))
         negative = (panels.upper <= support.link(np.zeros(1)))[:, None] & (support.low < 0)
         lfsr = np.minimum(expect(negative, point <= 0), expect(~negative, point >= 0))
         return np.stack([mean, sd, np.minimum(lfsr, 1.0), at_mass, log_marginal, panels.error])

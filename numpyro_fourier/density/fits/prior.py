@@ -21,6 +21,9 @@ from numpyro_fourier.density.fits.supports import Support, parse_support
 
 _MAX_SURVEYED = 1000
 _MAX_MESHES = 4
+# The evidence suits the posterior as a whole, whose mode is smoother than its draws, and through
+# noise the gap is wide. A lighter penalty gives better priors and posterior means in simulation.
+_UNDERSMOOTHING = 3.0
 
 
 class PriorFit(Fit):
@@ -148,7 +151,10 @@ def fit_prior(
     penalty = None if smoothness is None else smoothness * factor
     fits, edges = _select(rows, counts * factor, layout, num_freqs, penalty)
     chosen = fits[0].smoothness / factor if smoothness is None else smoothness
-    return PriorFit(fits, chosen, rows, counts, edges)
+    fit = PriorFit(fits, chosen, rows, counts, edges)
+    _check_defined(rows, len(rows) // 2, fits[0].model.quantiles(np.array([0.001, 0.999])))
+    _check_stable(rows.likelihood, fits[0].model)
+    return fit
 
 
 def _check_point_mass(value: Any, support: Support) -> float:
@@ -180,19 +186,39 @@ def _lay_out(rows: Rows, counts: np.ndarray) -> Layout:
             "The data say nothing about the latent: no row's likelihood changes noticeably with "
             "u. Check that `likelihood` uses its first argument."
         )
-    # Where the prior is sure to have some mass, the likelihood must be defined.
     frame = layout.frame
-    probes = frame.centre + frame.spread * np.array([-2.5, 2.5])
-    points = support.unlink(np.clip(probes, *likelihood.limits)).tolist()
     typical = int(np.nanargmin(np.abs(layout.anchors - frame.centre)))
-    for u in points:
-        if complaint := likelihood.complaint(rows.columns, typical, u):
+    _check_defined(rows, typical, frame.centre + frame.spread * np.array([-1.5, 1.5]))
+    return layout
+
+
+def _check_defined(rows: Rows, row: int, t: np.ndarray) -> None:
+    """Refuse a likelihood that is undefined at links where the prior has some mass."""
+    likelihood, support = rows.likelihood, rows.likelihood.support
+    points = support.unlink(np.clip(t, *likelihood.limits)).tolist()
+    if not any(likelihood.complaint(rows.columns, row, u) for u in points):
+        return
+    # A plain value makes a clearer example than one far out in a tail.
+    for u in [u for u in (-1.0, 2.0) if support.low < u < support.high] + points:
+        if complaint := likelihood.complaint(rows.columns, row, u):
             raise ValueError(
-                f"`likelihood` is not defined at u = {u:.4g} (row {rows.position[typical]}): "
+                f"`likelihood` is not defined at u = {u:.4g} (row {rows.position[row]}): "
                 f"{complaint} Set `support` to where u may lie, such as 'positive' for a rate "
                 "or (0, 1) for a probability, or transform u inside the likelihood."
             )
-    return layout
+
+
+def _check_stable(likelihood: Likelihood, model: Model) -> None:
+    """Warn if the prior reaches where the likelihood was held constant."""
+    limits = np.array(likelihood.limits)
+    below, within = model.cdf(limits)
+    if below + 1 - within > 0.01:
+        edge = likelihood.support.unlink(limits)[int(below < 1 - within)]
+        inputs.warn(
+            f"`likelihood` seems to be mere rounding error beyond u = {edge:.4g}, so it was held "
+            f"constant from there on, where {below + 1 - within:.0%} of the fitted prior lies. "
+            "Write it for a latent on another scale, or narrow `support`."
+        )
 
 
 def _select(
@@ -217,6 +243,8 @@ def _select(
         finer = outgrown(starts) if attempt < 2 else None
         if finer is None:
             fits = search(kernel, starts, num_freqs, smoothness)
+            if smoothness is None:
+                fits[0] = polish(kernel, fits[0], fits[0].smoothness / _UNDERSMOOTHING)
             finer = outgrown([fits[0].model])
         if finer is None:
             break

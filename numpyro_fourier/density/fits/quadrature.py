@@ -19,7 +19,7 @@ TO_LEGENDRE = np.linalg.inv(legendre.legvander(POINTS, 8))
 _PROBES = np.concatenate([[-1.0, -1 + 1e-5], POINTS[1:-1], [1 - 1e-5, 1.0]])
 _WEIGHTED = [0, *range(2, 9), 10]
 _MAX_DEPTH = 120
-_MAX_PANELS_PER_ROW = 3000
+_MAX_PANELS_PER_ROW = 1500
 
 LogLikelihood = Callable[[np.ndarray, np.ndarray], np.ndarray]
 LogDensity = Callable[[np.ndarray], np.ndarray]

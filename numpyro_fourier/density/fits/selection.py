@@ -18,6 +18,8 @@ _SIZES = (16, 32, 64, MAX_CHOSEN_FREQS)
 _ROUGHEST, _SMOOTHEST = -12, 5
 # From this level up, the series barely departs from its base.
 _NEARLY_FLAT = 3
+# Evidence levels off as the series grows, and this prior settles such ties for the shorter.
+_COST_OF_DOUBLING = 0.2
 # A base this many nats behind the best, and no longer catching up, is dropped.
 _HOPELESS = 4.0
 
@@ -41,7 +43,8 @@ class _Path:
         if (size, level) not in self.fits and _ROUGHEST <= level <= _SMOOTHEST:
             smoothness = 4 * 3.0**level if self.smoothness is None else self.smoothness
             if fit := maximise(self.data, start.resized(size), smoothness):
-                self.fits[size, level] = fit
+                log_evidence = fit.log_evidence - _COST_OF_DOUBLING * np.log2(size)
+                self.fits[size, level] = replace(fit, log_evidence=log_evidence)
         return self.fits[size, level].log_evidence if (size, level) in self.fits else -np.inf
 
     def climb(self, size: int) -> None:
@@ -164,9 +167,9 @@ def most_central(fits: list[Optimum]) -> list[Optimum]:
     return [fits[index], *fits[:index], *fits[index + 1 :]]
 
 
-def polish(data: Observations, fit: Optimum) -> Optimum:
+def polish(data: Observations, fit: Optimum, smoothness: float | None = None) -> Optimum:
     """Converge fully, keeping the evidence by which the fit was ranked."""
-    better = maximise(data, fit.model, fit.smoothness, tolerance=1e-8, max_steps=500)
+    better = maximise(data, fit.model, smoothness or fit.smoothness, tolerance=1e-8, max_steps=500)
     return fit if better is None else replace(better, log_evidence=fit.log_evidence)
 
 
@@ -177,6 +180,8 @@ def _survivors(paths: list[_Path], size: int, largest: int, required: bool) -> l
     best = max((path.evidence() for path in ranked), default=0.0)
 
     def may_win(path: _Path) -> bool:
+        if path.smoothness is None and path.best_level(size) >= _NEARLY_FLAT:
+            return False
         gain = path.evidence(size) - path.evidence(size // 2)
         reach = path.evidence(size) + (2 * gain if np.isfinite(gain) else 0.0)
         return gain > 0 and reach > best - _HOPELESS
