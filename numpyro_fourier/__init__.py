@@ -5,4 +5,6 @@ from numpyro_fourier.density import *  # noqa: F403
 from numpyro_fourier.density.fits import *  # noqa: F403
 from numpyro_fourier.plots import *  # noqa: F403
 
+from numpyro_fourier.export import to_arviz  # noqa
+
 __version__ = "0.1.0"

@@ -1,9 +1,17 @@
+import os
+
 import jax
 import matplotlib
 import numpy as np
 import pytest
 
 matplotlib.use("Agg")
+# Most of the suite's time is compilation of small programs, which this nearly halves.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from numpyro_fourier.almond import schedules
 from numpyro_fourier.almond.curvature import Hessian, is_dense, preconditioner
-from numpyro_fourier.almond.kernels import Kernel, Particles, choose, colour, metropolis
+from numpyro_fourier.almond.kernels import Kernel, Particles, choose, colour, metropolis, subkey
 from numpyro_fourier.almond.layout import Structure
 from numpyro_fourier.almond.sites import Params
 from numpyro_fourier.almond.target import Target
@@ -89,12 +89,12 @@ def moves_for(dim: int) -> float:
 
 def jump(target: Target, theta: Params, z: jax.Array, key: jax.Array) -> jax.Array:
     """Propose a draw from the prior for each unit, accepted on the likelihood ratio."""
-    keys = jax.random.split(key, len(z) + 1)
+    keys = jax.vmap(subkey, (None, 0))(key, jnp.arange(len(z)))
     old = jax.vmap(target.parts, (None, 0))(theta, z)
-    proposal, new = jax.vmap(target.redraw, (None, 0, 0))(theta, z, keys[1:])
+    proposal, new = jax.vmap(target.redraw, (None, 0, 0))(theta, z, keys)
     log_ratio = (new.units - new.prior) - (old.units - old.prior)
     usable = jnp.isfinite(new.units + new.prior + proposal.sum(-1))
-    accept, _ = metropolis(keys[0], jnp.where(usable, log_ratio, jnp.nan), target.together)
+    accept, _ = metropolis(key, jnp.where(usable, log_ratio, jnp.nan), target.together)
     return jnp.where(accept[..., None], proposal, z)
 
 
@@ -137,17 +137,16 @@ def sweep(
         value, slope = jax.vmap(target.value_and_slope, (None, 0))(theta, position)
         return Particles(position, value, colour(factor, slope, transpose=True))
 
-    jump_key, phase_key, key = jax.random.split(key, 3)
     if kernel.prior_proposals and target.can_jump:
-        z = jump(target, theta, z, jump_key)
+        z = jump(target, theta, z, subkey(key, 2**30))
     adaptive = kernel.adjusted and kernel.step_size is None
-    phase = jax.random.randint(phase_key, (), 0, 4)
+    phase = (jax.random.key_data(key)[0] % 4).astype(jnp.int32)
 
     def move(index: jax.Array, carry: tuple) -> tuple:
         particles, acceptance, observed = carry
         # Some short steps free a chain that sits where the density is sharper than elsewhere.
         size = step_size * jnp.where(adaptive & ((index + phase) % 4 == 0), 0.2, 1.0)
-        move_key = jax.random.fold_in(key, index)
+        move_key = subkey(key, 16 * index)
         particles, rate = kernel.move(move_key, particles, evaluate, factor, size, target.together)
         return particles, acceptance + rate, observe(observed, particles)
 

@@ -33,7 +33,8 @@ def _inspect(call: Call, constraints: Params, theta: Params, z: Params, *, outli
     return data, weights
 
 
-def _details(prober: Prober, z: Arrays) -> Any:
+def details(prober: Prober, z: Arrays) -> Any:
+    """As ``_inspect``, on the host."""
     z = {name: np.asarray(x, prober.dtype) for name, x in z.items()}
     found = _inspect(prober.call, prober.constraints, prober.theta, z, outline=prober.outline)
     return jax.device_get(found)
@@ -58,7 +59,7 @@ def _bad_terms(prober: Prober, z: Arrays) -> Arrays:
 def check_missing(prober: Prober, z: Arrays) -> None:
     """Refuse missing and infinite data that no mask hides."""
     bad = _bad_terms(prober, z)
-    for name, (value, _) in _details(prober, z)[0].items() if bad else ():
+    for name, (value, _) in details(prober, z)[0].items() if bad else ():
         # Under enumeration, the term that suffers is filed under the discrete latent.
         where = bad.get(name, np.asarray(bool(prober.outline.discrete)))
         for cause, flawed in (("missing (NaN)", np.isnan(value)), ("infinite", np.isinf(value))):
@@ -76,7 +77,7 @@ def explain(prober: Prober, z: Arrays) -> str | None:
     if not bad:
         return None
     name, where = next(iter(bad.items()))
-    for site, (value, inside) in _details(prober, z)[0].items():
+    for site, (value, inside) in details(prober, z)[0].items():
         outside = ~inside & bad.get(site, bool(prober.outline.discrete))
         if outside.any() and (site == name or prober.outline.discrete):
             shown = f" ({value[outside].flat[0]})" if value.shape == outside.shape else ""
@@ -118,7 +119,7 @@ def _gradients(
 def check_start(prober: Prober, z: Arrays, term_units: Arrays, layout: Layout) -> None:
     """Refuse a start at which the loss is not finite, or the data are misread."""
     if any(site.weighted for site in prober.outline.sites):
-        _check_weights(prober.outline, _details(prober, z)[1], term_units)
+        _check_weights(prober.outline, details(prober, z)[1], term_units)
     if problem := explain(prober, z):
         check_missing(prober, z)
         raise ValueError(
@@ -182,6 +183,38 @@ def _check_indices(prober: Prober, z: Arrays) -> None:
                 f"`{names[position]}` is used as an index, but its value {array.max()} at "
                 f"{first_row(top)} is past the end. Number the groups from 0, for example with "
                 "pandas.factorize."
+            )
+
+
+@compiled
+def _batch_terms(
+    call: Call, constraints: Params, theta: Params, z: Params, rows: jax.Array, *, outline: Outline
+) -> Params:
+    return log_probs(call, constraints, theta, z, outline, rows=rows, masked_jacobians=False)
+
+
+def check_batches(prober: Prober) -> None:
+    """Refuse a model whose terms on a minibatch are not those of the same rows of the whole."""
+    outline, batching = prober.outline, prober.outline.batching
+    assert batching
+    axes = {site.name: dict(site.plates).get(batching.name) for site in outline.sites}
+    z = {name: x.astype(prober.dtype) for name, x in prober.draw(prober.theta).items()}
+    whole = prober.terms(prober.theta, z)[0]
+    rows = np.arange(batching.size, dtype=np.int32)[: -batching.batch_size - 1 : -1]
+
+    def batch(values: Arrays) -> Arrays:
+        return {n: x if axes[n] is None else x.take(rows, axes[n]) for n, x in values.items()}
+
+    found = _batch_terms(
+        prober.call, prober.constraints, prober.theta, batch(z), rows, outline=outline
+    )
+    for name, expected in batch(whole).items():
+        same_shape = found[name].shape == expected.shape
+        if not (same_shape and np.allclose(found[name], expected, 1e-2, 1e-2, equal_nan=True)):
+            raise Refused(
+                f"On a minibatch, site '{name}' does not follow the indices of plate "
+                f"'{batching.name}'. Pass the whole data, and select every array in the plate with "
+                "its indices or numpyro.subsample."
             )
 
 

@@ -36,7 +36,7 @@ def chains_needed(target: Target, num_chains: int) -> int:
     """How many chains to measure on. Squared slopes are cheap and noisy, Hessians the reverse."""
     if not is_dense(target.layout.structure):
         return num_chains
-    return 1 if target.rows is not None or target.size > 100_000 else 4
+    return 1 if target.rows is not None or target.size > 100_000 else max(4, num_chains // 8)
 
 
 def mapped(fn: Callable, xs: Any, size: int) -> Any:
@@ -84,7 +84,9 @@ def measure(
         precision = precision.reshape(count, 1)
     information = -scores[: len(x)]
     squares = jnp.mean(slope**2, 0)
-    return Hessian(precision, squares, columns[..., : len(x)], information, fisher[: len(x)], weights[0])
+    return Hessian(
+        precision, squares, columns[..., : len(x)], information, fisher[: len(x)], weights[0]
+    )
 
 
 def absolute(matrix: jax.Array, scale: jax.Array, power: float) -> jax.Array:

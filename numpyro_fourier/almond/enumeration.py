@@ -10,7 +10,7 @@ from numpyro.contrib import funsor as enumerated
 from numpyro.primitives import Messenger
 
 from numpyro_fourier.almond.model import Message, site_term, unmasked, user_scale
-from numpyro_fourier.almond.sites import Outline, Refused, Site, Term, weighted
+from numpyro_fourier.almond.sites import Outline, Params, Refused, Site, Term, weighted
 
 
 class _Unmask(Messenger):
@@ -42,13 +42,16 @@ def _marked(model: Callable) -> Callable:
     return _Unmask(enumerated.config_enumerate(model))
 
 
-def summed_terms(model: Callable, outline: Outline) -> tuple[dict[str, Term], dict[str, Message]]:
-    """The model's terms. All that involves a discrete latent is filed under the first of them."""
+def summed_terms(model: Callable, outline: Outline) -> tuple[dict[str, Term], Params, dict]:
+    """The terms, the priors of the sites involved, and the trace.
+
+    All that involves a discrete latent is filed under the first of them, and is zero elsewhere.
+    """
     model = enumerated.enum(_marked(model), _first_free_dim(outline))
     first = outline.discrete[0]
     if any(site.scanned for site in outline.discrete):
         return _summed_over_time(model, outline)
-    discrete = {site.name for site in outline.discrete}
+    discrete = frozenset(site.name for site in outline.discrete)
     with enumerated.plate_to_enum_plate():
         trace = enumerated.trace(model).get_trace()
     terms, involved = {}, []
@@ -62,18 +65,28 @@ def summed_terms(model: Callable, outline: Outline) -> tuple[dict[str, Term], di
 
     # Plates around every discrete latent hold independent sums, and are kept.
     kept = set.intersection(*(set(dict(site.plates)) for site in involved))
-    factors = [_factor(site, trace[site.name], outline) for site in involved]
     plates = frozenset(name for site in involved for name, _ in site.plates) - kept
-    total = funsor.sum_product.sum_product(
-        funsor.ops.logaddexp, funsor.ops.add, factors, frozenset(discrete) | plates, plates
-    )
     dims = {name: axis - len(first.shape) for name, axis in first.plates if name in kept}
-    log_prob = funsor.to_data(total, name_to_dim=dims)
-    # Spread evenly over the site's other plates, so that the term has the site's shape.
-    shape = _shape(first, trace[first.name])
-    log_prob = jnp.broadcast_to(log_prob, shape) * (jnp.size(log_prob) / terms[first.name][0].size)
-    terms[first.name] = terms[first.name]._replace(log_prob=log_prob)
-    return terms, trace
+    like = terms[first.name].log_prob
+
+    def sum_out(log_probs: Params) -> jax.Array:
+        factors = [
+            funsor.to_funsor(x, funsor.Real, trace[name]["infer"]["dim_to_name"])
+            for name, x in log_probs.items()
+        ]
+        ops = (funsor.ops.logaddexp, funsor.ops.add)
+        total = funsor.sum_product.sum_product(*ops, factors, discrete | plates, plates)
+        total = funsor.to_data(total, name_to_dim=dims)
+        # Spread evenly over the site's other plates, so that the term has the site's shape.
+        return jnp.broadcast_to(total, like.shape) * (jnp.size(total) / like.size)
+
+    plain = {s.name: trace[s.name]["fn"].log_prob(trace[s.name]["value"]) for s in involved}
+    scaled = {s.name: _scaled(s, plain[s.name], trace[s.name], outline) for s in involved}
+    terms[first.name] = terms[first.name]._replace(log_prob=sum_out(scaled))
+    hidden = [site.name for site in involved if site.kind in ("latent", "discrete")]
+    priors = {name: jnp.zeros_like(terms[name].log_prob) for name in hidden}
+    priors[first.name] = sum_out({name: plain[name] for name in hidden})
+    return terms, priors, trace
 
 
 def _shape(site: Site, message: Message) -> tuple[int, ...]:
@@ -88,14 +101,14 @@ def _counts(site: Site, message: Message) -> jax.Array | None:
     return jnp.broadcast_to(message["infer"]["frequency_weights"], _shape(site, message))
 
 
-def _factor(site: Site, message: Message, outline: Outline) -> funsor.Funsor:
+def _scaled(site: Site, log_prob: jax.Array, message: Message, outline: Outline) -> jax.Array:
     in_plates = [axis for _, axis in site.plates]
     if any(size > 1 and axis not in in_plates for axis, size in enumerate(site.shape)):
         raise Refused(
             f"Site '{site.name}' involves a discrete latent and has a batch axis that no plate "
             "declares. Put it in a numpyro.plate."
         )
-    log_prob = message["fn"].log_prob(message["value"]) * user_scale(message, outline.batching)
+    log_prob = log_prob * user_scale(message, outline.batching)
     if outline.discrete[0].weighted and not site.weighted:
         raise Refused(
             f"Site '{site.name}' depends on '{outline.discrete[0].name}', which has frequency "
@@ -103,12 +116,10 @@ def _factor(site: Site, message: Message, outline: Outline) -> funsor.Funsor:
         )
     if site.weighted and not outline.discrete[0].weighted:
         log_prob = weighted(message["infer"]["frequency_weights"], log_prob)
-    return funsor.to_funsor(log_prob, funsor.Real, message["infer"]["dim_to_name"])
+    return log_prob
 
 
-def _summed_over_time(
-    model: Callable, outline: Outline
-) -> tuple[dict[str, Term], dict[str, Message]]:
+def _summed_over_time(model: Callable, outline: Outline) -> tuple[dict[str, Term], Params, dict]:
     """Hidden Markov models, whose forward algorithm NumPyro offers only as a total."""
     for site in outline.sites:
         if site.weighted or (site.scanned and site.kind == "latent"):
@@ -123,7 +134,7 @@ def _summed_over_time(
         terms[name] = Term(unmasked(trace[name]["fn"]).log_prob(trace[name]["value"]))
     first = outline.discrete[0]
     terms[first.name] = Term(jnp.full(first.shape, total / terms[first.name].log_prob.size))
-    return terms, trace
+    return terms, {}, trace
 
 
 def draw_discrete(model: Callable, outline: Outline, key: jax.Array) -> dict[str, jax.Array]:

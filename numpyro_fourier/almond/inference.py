@@ -44,7 +44,8 @@ class ALMOND:
         optim: A NumPyro or Optax optimiser. None needs no tuning, and follows the data's units.
         loss: The warm start's loss. None is ``Trace_ELBO()``.
         kernel: :class:`MALA`, the default, or :class:`ULA`.
-        num_chains: Chains for each unit. None is 16, 8 or 4, the fewer the larger the data.
+        num_chains: Chains for each unit. None is 16, 8 or 4, the fewer the larger the data,
+            and up to 512 under frequency weights.
         chain_length: Moves a step, as a number or a function of the step count. None grows.
         warm_start_steps: The SVI steps that :meth:`init` takes if there is a guide.
         warm_start_optim: Their optimiser. None is Adam with a rate of 0.01.
@@ -95,16 +96,18 @@ class ALMOND:
             )
         call, seed = sharding.local(spread), start.seed_of(rng_key)
         outline = describe_for_fitting(call)
-        num_chains = self.num_chains or start.default_num_chains(outline)
+        num_chains = self.num_chains
         given, drawn = dict(init_params or {}), None
         if self.guide is not None:
             own = {site.name: given[site.name] for site in outline.params if site.name in given}
             theta, constraints = start.read_params(call, outline, seed, own, "init_params")
             # Bad data should get their own error, before SVI meets them.
-            state = start.new_state(call, outline, self._settings, seed, theta, constraints, 1)
+            state = start.new_state(
+                call, outline, self._settings, seed, theta, constraints, num_chains
+            )
             given, drawn = warm_start(
                 *(call, outline, seed, {**given, **self.get_params(state)}, self.guide, self.loss),
-                *(self.warm_start_optim, self.warm_start_steps, num_chains),
+                *(self.warm_start_optim, self.warm_start_steps, len(state.position)),
                 forward_mode_differentiation=not state.layout.structure.reversible,
             )
         theta, constraints = start.read_params(call, outline, seed, given, "init_params")
@@ -228,10 +231,10 @@ class ALMOND:
         args: tuple,
         kwargs: dict[str, Any],
         init_state: ALMONDState | None,
-        least_chains: int = 1,
+        precise: bool = False,
     ) -> Posterior:
         call = self._bind(args, kwargs)
-        return Posterior(call, rng_key, params, init_state, self.num_chains, least_chains)
+        return Posterior(call, rng_key, params, init_state, self.num_chains, precise)
 
     def _posterior_of_result(
         self,
@@ -240,14 +243,14 @@ class ALMOND:
         args: tuple,
         kwargs: dict[str, Any],
         init_state: ALMONDState | None,
-        least_chains: int = 1,
+        precise: bool = False,
     ) -> Posterior:
         """As ``_posterior``, starting from the fit's own chains if the data are the fit's."""
         state, call = state_of(result), self._bind(args, kwargs)
         if init_state is None and fingerprint(call) == np.asarray(state.fingerprint):
             init_state = state
         params = result.params if isinstance(result, ALMONDRunResult) else self.get_params(state)
-        return Posterior(call, rng_key, params, init_state, self.num_chains, least_chains)
+        return Posterior(call, rng_key, params, init_state, self.num_chains, precise)
 
     def sample_posterior(
         self,
@@ -288,7 +291,7 @@ class ALMOND:
         **kwargs: Any,
     ) -> MarginalLikelihood:
         """The log-likelihood of ``params``, with the latents integrated out and no penalty."""
-        posterior = self._posterior(rng_key, params, args, kwargs, init_state, least_chains=4)
+        posterior = self._posterior(rng_key, params, args, kwargs, init_state, precise=True)
         likelihood = marginal_likelihood(posterior)
         posterior.warn_if_stuck()
         return likelihood
@@ -306,7 +309,7 @@ class ALMOND:
         Fourier coefficients and network weights are accounted for, and have None as their error.
         An estimate at a boundary, or one that the data cannot identify, has NaN, with a warning.
         """
-        posterior = self._posterior(rng_key, params, args, kwargs, init_state, least_chains=4)
+        posterior = self._posterior(rng_key, params, args, kwargs, init_state, precise=True)
         uncertainty = Uncertainty(posterior)
         posterior.warn_if_stuck()
         for caveat in uncertainty.caveats():
@@ -322,7 +325,9 @@ class ALMOND:
         **kwargs: Any,
     ) -> Summary:
         """Estimates, errors, the likelihood and diagnostics. Warns if the fit has not converged."""
-        posterior = self._posterior_of_result(rng_key, result, args, kwargs, init_state, 4)
+        posterior = self._posterior_of_result(
+            rng_key, result, args, kwargs, init_state, precise=True
+        )
         return summarise(posterior, sharding.local(state_of(result)))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,17 @@ def colour(factor: jax.Array, x: jax.Array, transpose: bool = False) -> jax.Arra
     # Many tiny matrix products are far slower than this sum, which fuses with its neighbours.
     columns = jnp.moveaxis(factor, 1 if transpose else 2, 0)
     return sum((column * x[..., j, None] for j, column in enumerate(columns)), jnp.zeros(()))
+
+
+def subkey(key: jax.Array, index: Any) -> jax.Array:
+    """An independent key for each ``index``, without the cost of ``jax.random.fold_in``.
+
+    Threefry gives unrelated streams for any two keys, however alike. Each hash is a loop to
+    compile and run, and a step of a small model is otherwise mostly those. Offsets add up, so
+    space the indices out if the result is to have subkeys of its own.
+    """
+    words = jax.random.key_data(key) + jnp.array([0, 1], jnp.uint32) * jnp.uint32(index + 1)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def choose(accept: jax.Array, new: Particles, old: Particles) -> Particles:
@@ -98,9 +109,8 @@ class MALA:
         together: jax.Array | None = None,
     ) -> tuple[Particles, jax.Array]:
         """One move of every unit of every chain. Returns the acceptance probabilities too."""
-        noise_key, accept_key = jax.random.split(key)
-        new, log_ratio = _propose(noise_key, old, evaluate, factor, step_size)
-        accept, probability = metropolis(accept_key, log_ratio, together)
+        new, log_ratio = _propose(key, old, evaluate, factor, step_size)
+        accept, probability = metropolis(subkey(key, 0), log_ratio, together)
         return choose(accept, new, old), probability
 
 

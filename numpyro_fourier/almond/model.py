@@ -69,7 +69,7 @@ class Reader(handlers.substitute):
             self.records[msg["name"].split(_RECORD)[1]] = msg["value"]
         elif msg["type"] == "sample" and msg["value"] is not None:
             msg["value"] = _observation(msg)
-            if not msg.get("_control_flow_done"):
+            if not (msg.get("_control_flow_done") or msg.get("done")):
                 msg["is_observed"] = True  # a value that the model substitutes is as fixed as data
         super().process_message(msg)
 
@@ -186,11 +186,14 @@ def read(
     if outline.discrete:
         from numpyro_fourier.almond.enumeration import summed_terms
 
-        terms, trace = summed_terms(reader, outline)
+        if draw:  # with the discrete latents drawn as well, and then forgotten
+            reader()
+            reader = Reader(call, params, {n: z for n, (z, _) in reader.records.items()}, rows)
+        terms, priors, trace = summed_terms(reader, outline)
     else:
         trace = handlers.trace(reader).get_trace()
         terms = {s.name: site_term(trace[s.name], outline.batching) for s in outline.sites}
-    priors = {}
+        priors = {}
     for site in outline.latents:
         log_det = reader.records[site.name][1]
         if masked_jacobians or not site.masked:
@@ -198,7 +201,9 @@ def read(
             terms[site.name] = term._replace(log_prob=term.log_prob + log_det)
         if site.drawable:
             message = trace[site.name]
-            priors[site.name] = site_distribution(message).log_prob(message["value"]) + log_det
+            if site.name not in priors:
+                priors[site.name] = site_distribution(message).log_prob(message["value"])
+            priors[site.name] += log_det
     drawn = {site.name: reader.records[site.name][0] for site in outline.latents}
     return Reading(terms, drawn, priors, trace)
 

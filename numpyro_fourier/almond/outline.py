@@ -77,8 +77,11 @@ def _outline(call: Call, batch_size: int | None) -> Outline:
     params = tuple(_param(s) for s in trace.values() if s["type"] in ("param", "mutable"))
     outline = Outline(sites, params, next(iter(reader.plates.values()), None))
     _check_subsampling(outline)
-    if outline.discrete:
-        # A jump to a prior draw would need the density of that draw with the discrete summed out.
+    plain = all(site.drawable for site in outline.latents)
+    if outline.discrete and not (
+        plain and not any(s.scanned or s.masked for s in outline.discrete)
+    ):
+        # A jump to a prior draw needs the density of that draw, with the discrete summed out.
         sites = tuple(site._replace(drawable=False) for site in sites)
     return Outline(sites, params, outline.batching, whole=rows is None)
 

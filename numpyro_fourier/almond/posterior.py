@@ -74,6 +74,7 @@ class Posterior:
     """Chains on the whole data at fixed params.
 
     Whatever the fit used, these are MALA chains, and they stop adapting before the first draw.
+    ``precise`` asks for enough of them to estimate totals and their Monte Carlo errors.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Posterior:
         params: Params,
         state: ALMONDState | None,
         num_chains: int | None,
-        least_chains: int = 1,
+        precise: bool = False,
     ) -> None:
         if not hasattr(params, "keys"):
             raise TypeError(f"`params` is a {type(params).__name__}. Pass result.params.")
@@ -98,9 +99,8 @@ class Posterior:
         if state is not None:
             start.check_fits(state, outline, "`init_state`", latents_only=True)
             drawn = start.chain_values(sharding.local(state))
-            num_chains = num_chains or (len(drawn) if outline.latents else None)
-        self.num_chains = max(least_chains, num_chains or start.default_num_chains(outline))
         self.survey = Survey(call, outline, constraints, self.theta)
+        self.num_chains = max(4 * precise, num_chains or self.survey.num_chains(precise))
         self.position = jnp.asarray(self.survey.start(seed, self.num_chains, drawn))
         self.rng = self.survey.prober.rng
         self.target = Target(call, outline, self.survey.layout, constraints)

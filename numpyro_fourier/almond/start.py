@@ -26,12 +26,6 @@ def seed_of(rng_key: Any) -> np.ndarray:
     return np.asarray(jax.random.bits(rng_key, (2,), jnp.uint32))
 
 
-def default_num_chains(outline: Outline) -> int:
-    """Small problems need more chains for the same precision, and can afford them."""
-    size = sum(np.prod(site.shape + site.event) for site in outline.sites)
-    return 16 if size <= 1000 else 8 if size <= 10_000 else 4
-
-
 def read_params(
     call: Call, outline: Outline, seed: np.ndarray, given: Params | None, argument: str
 ) -> tuple[Params, Params]:
@@ -79,12 +73,14 @@ def new_state(
     seed: np.ndarray,
     theta: Params,
     constraints: Params,
-    num_chains: int,
+    num_chains: int | None,
     drawn: list[Params] | None = None,
 ) -> ALMONDState:
     """Survey the model and start its chains. ``drawn`` has a guide's draw for each chain."""
     survey = Survey(call, outline, constraints, theta)
-    position = survey.start(seed, num_chains if outline.latents else 1, drawn)
+    position = survey.start(
+        seed, (num_chains or survey.num_chains()) if outline.latents else 1, drawn
+    )
     small = optimiser.small_params(outline)
     size = outline.batching.size if outline.batching else 0
     order = survey.prober.rng.permutation(size).astype(np.int32)

@@ -35,6 +35,7 @@ class _Sums(NamedTuple):
     score: Params
     slope: jax.Array
     latest: jax.Array  # each chain's objective after its last move
+    weight: jax.Array  # the factor by which subsampling or frequency weights inflate the noise
 
 
 class _Local(NamedTuple):
@@ -66,10 +67,11 @@ def _observer(target: Target, theta: Params, like: jax.Array) -> tuple[Any, _Sum
         slope = particles.slope * parts.weights[..., None]
         new = (jnp.ones(len(like)), parts.total, score, jnp.where(jnp.isfinite(slope), slope, 0.0))
         added = jax.tree.map(lambda s, x: s + chains.by_row(healthy, x, 0.0).sum(0), sums[:4], new)
-        return _Sums(*added, jnp.where(healthy, parts.total, jnp.nan))
+        weight = jnp.maximum(target.scale, parts.weights[0].max(initial=1.0) / len(like))
+        return _Sums(*added, jnp.where(healthy, parts.total, jnp.nan), weight)
 
     zero, zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, theta)
-    return observe, _Sums(zero, zero, zeros, jnp.zeros_like(like[0]), jnp.zeros(len(like)))
+    return observe, _Sums(zero, zero, zeros, jnp.zeros_like(like[0]), jnp.zeros(len(like)), zero)
 
 
 def _refresh(target: Target, settings: Settings, state: ALMONDState, local: _Local) -> _Local:
@@ -132,7 +134,7 @@ def _newton_step(
     # The slack is far above the noise at convergence: a search that bit there would bias the fit.
     size = sum(x.size for x in jax.tree.leaves(theta))
     rounding = 8 * jnp.finfo(shift.dtype).eps * jnp.abs(sums.objective / sums.count)
-    fraction = optimiser.backtrack(improvement, -(2 + size / 2) * target.scale - rounding)
+    fraction = optimiser.backtrack(improvement, -(2 + size / 2) * sums.weight - rounding)
     newton = newton._replace(
         velocity=jnp.where(fraction < 1, 0.0, newton.velocity),
         travelled=newton.travelled + fraction * carried,

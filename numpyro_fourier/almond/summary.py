@@ -176,6 +176,11 @@ def _unfinished(uncertainty: Uncertainty, step: int) -> str | None:
         reason = "the estimates are not at a maximum"
     elif solution.nuisance_gain > allowed_gain:
         reason = f"the log-likelihood can still rise by about {solution.nuisance_gain:.2g}"
+    elif solution.resolution > 0.5:
+        return (
+            "Convergence cannot be confirmed: the gradient's Monte Carlo error is "
+            f"{solution.resolution:.2g} standard errors. Raise num_chains."
+        )
     else:
         return None
     return (

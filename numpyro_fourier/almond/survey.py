@@ -1,5 +1,7 @@
 """Survey a model on its data: its units, their layout, and where their chains start."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ from numpyro_fourier.almond.layout import (
 )
 from numpyro_fourier.almond.probe import NONE, Arrays, Prober, find_units, find_unread, log_probs
 from numpyro_fourier.almond.sites import Outline, Params, Refused
+from numpyro_fourier.almond.weights import check_counts
 
 
 class Survey:
@@ -69,6 +72,7 @@ class Survey:
                     "subsampled. Drop subsample_size, or make each row read only its own latents."
                 )
             self.term_units[site.name] = row
+        checks.check_batches(self.prober)
 
     def _layout(self, units: Arrays, reversible: bool) -> Layout:
         axes = {name: unit_axis(unit, self.num_units) for name, unit in units.items()}
@@ -145,6 +149,19 @@ class Survey:
                 return False
         return True
 
+    def num_chains(self, allow_for_weights: bool = True) -> int:
+        """The default. Small problems need more chains for one precision, and can afford them."""
+        size = sum(math.prod(site.shape + site.event) for site in self.outline.sites)
+        count = 16 if size <= 1000 else 8 if size <= 10_000 else 4
+        counted = [site.name for site in self.outline.latents if site.weighted]
+        if counted and allow_for_weights:
+            # Chains that stand for k units have k times their noise.
+            counts = checks.details(self.prober, self.prober.noise())[1][counted[0]].astype(float)
+            check_counts(counts)
+            wanted = count * np.sum(counts**2) / np.sum(counts)
+            count = max(count, int(min(wanted, 512, 50_000 / size)))
+        return count
+
     def start(
         self, seed: np.ndarray, num_chains: int, drawn: list[Arrays] | None = None
     ) -> np.ndarray:
@@ -152,6 +169,9 @@ class Survey:
 
         ``drawn`` gives points for the first chains, kept wherever their density is finite.
         """
+        if num_chains > max(32, len(drawn or ())):  # copies part ways at their first move
+            distinct = self.start(seed, max(32, len(drawn or ())), drawn)
+            return distinct[np.arange(num_chains) % len(distinct)]
         prober, theta = self.prober, self.prober.theta
         prober.rng = np.random.default_rng(seed)
         chains = np.zeros((num_chains, self.num_units, self.dim), prober.dtype)

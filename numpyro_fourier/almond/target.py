@@ -120,7 +120,7 @@ class Target:
                 loose += terms[site.name].sum()
             if outline.batching and outline.batching.name in dict(site.plates):
                 terms[site.name] *= self.scale
-            if site.name in reading.priors:
+            if site.name in reading.priors and site.name in in_units:
                 prior += layout.by_unit(site.name, reading.priors[site.name])[0]
         if layout.spare is not None:
             # Any proper density leaves the marginal likelihood as it was.

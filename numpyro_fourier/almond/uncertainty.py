@@ -29,6 +29,7 @@ class Solution(NamedTuple):
     singular: np.ndarray
     mc_error: float  # the largest relative Monte Carlo error of a standard error
     remaining: np.ndarray  # the Newton step still to go in standard errors, beyond its noise
+    resolution: float  # the largest Monte Carlo error of that
     nuisance_gain: float  # nats that the nuisance params have still to gain, beyond the noise
     saddle: bool  # the likelihood curves upwards, or slopes where it is flat
     degrees_of_freedom: float
@@ -99,6 +100,7 @@ def solve(
         singular,
         float(np.max(_error(changes)[~singular], initial=0.0)),
         np.maximum(np.abs(steps.mean(0)) - 2 * _error(steps), 0.0),
+        float(np.max(_error(steps), initial=0.0)),
         float(gain),
         bool(saddle),
         float(len(scale) - np.sum(whole * penalty / np.outer(scale, scale))),
@@ -174,7 +176,7 @@ class Uncertainty:
                 )
             self.solution = solve(information, is_bounded, penalty, rounding)
             doubtful = self.solution.singular.any() or self.solution.boundary.any()
-            if self.solution.mc_error < 0.007 and not doubtful:
+            if self.solution.mc_error < 0.007 and self.solution.resolution < 0.1 and not doubtful:
                 break
 
         self.constrained = constrain(target.constraints, theta)

@@ -1,0 +1,13 @@
+from numpyro_fourier import __version__
+
+project = "numpyro_fourier"
+release = __version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+napoleon_use_ivar = True
+html_theme = "furo"
+html_show_copyright = False

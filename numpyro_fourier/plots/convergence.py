@@ -1,0 +1,60 @@
+"""The course of an ALMOND fit."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.state import ALMONDRunResult
+
+_MAX_PARAM_PANELS = 9
+_STYLES = ("-", "--", "-.", ":")
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+
+
+def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
+    """Plot the params, the acceptance rate, the step size and the chain length against the step.
+
+    Each param's panel has its estimate, and behind that, faintly, the iterates of which it is an
+    average. At most nine params are shown, the smallest first, and no network.
+
+    Returns:
+        An array of the Matplotlib Axes.
+    """
+    import matplotlib.pyplot as plt
+
+    trace = almond.get_trace(result)
+    steps = trace["step"]
+    if not len(steps):
+        raise ValueError("This fit has taken no steps. Pass what ALMOND.run returns.")
+
+    def columns(values: Any) -> np.ndarray:
+        return np.hstack([x.reshape(len(steps), -1) for x in jax.tree.leaves(values)])
+
+    names = sorted(trace["params"], key=lambda name: columns(trace["params"][name]).size)
+    names = names[:_MAX_PARAM_PANELS]
+    moved = np.isfinite(trace["step_size"]).any()  # a model with no latents has no chains
+    others = ("acceptance_rate", "step_size", "chain_length") if moved else ("loss",)
+    count = len(names) + len(others)
+    rows = -(-count // 3)
+    figure = plt.figure(figsize=(9, 2.4 * rows), layout="constrained")
+    axes = np.array([figure.add_subplot(rows, 3, k + 1) for k in range(count)])
+    for ax, name in zip(axes, names, strict=False):
+        estimates, iterates = (columns(trace[kind][name]) for kind in ("params", "iterates"))
+        for k in range(estimates.shape[1]):
+            colour = _COLOURS[k % len(_COLOURS)]
+            ax.plot(steps, iterates[:, k], color=colour, alpha=0.3, linewidth=0.8)
+            ax.plot(steps, estimates[:, k], _STYLES[k % len(_STYLES)], color=colour, label=f"[{k}]")
+        if 1 < estimates.shape[1] <= len(_COLOURS):
+            ax.legend(frameon=False, fontsize="small", ncols=2)
+        ax.set_ylabel(name, parse_math=False)
+    for ax, name in zip(axes[len(names) :], others, strict=True):
+        ax.plot(steps, trace[name], color="0.25")
+        ax.set_ylabel(name.replace("_", " "))
+        if moved:
+            ax.set_ylim(0, 1.05 if name == "acceptance_rate" else 1.1 * trace[name].max())
+    for ax in axes:
+        ax.set_xlabel("step")
+    return axes

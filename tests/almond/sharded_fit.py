@@ -1,0 +1,38 @@
+"""Fits normal means on four devices and prints what happened. Run by test_sharding.py."""
+
+import json
+import re
+import sys
+
+import jax
+
+if len(sys.argv) > 1:
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{sys.argv[1]}"
+    jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+else:
+    jax.config.update("jax_num_cpu_devices", 4)
+
+
+def main():
+    import numpyro_fourier as nf
+    from numpyro_fourier.almond.step import advance
+    from tests.almond.models import fit, normal_means, normal_means_data
+
+    x = normal_means_data(400).astype("float32")
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    x = jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+    almond = nf.ALMOND(normal_means)
+    result = fit(almond, x, steps=100)
+    report = {name: float(value) for name, value in result.params.items()}
+    report["shard"] = result.state.position.addressable_shards[0].data.shape
+    if jax.process_count() == 1:
+        target, state = almond._resume(result.state, almond._bind((x,), {}))
+        step = jax.jit(lambda *args: advance(*args, 1, True, settings=almond._settings))
+        code = step.lower(target, state).compile().as_text()
+        pattern = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\("
+        report["exchanged"] = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(pattern, code)))
+    print(json.dumps(report))
+
+
+main()

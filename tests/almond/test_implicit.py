@@ -1,0 +1,47 @@
+"""The neural prior."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import Predictive
+
+import numpyro_fourier as nf
+from benchmarks.normal_means import PROBLEMS, distances, empirical_cdf
+from tests.almond.models import KEY, fit
+
+
+def test_a_skewed_prior_is_learned_and_its_weights_are_nuisances():
+    problem, rng = PROBLEMS["exponential"], np.random.default_rng(0)
+    covariate = rng.standard_normal(1000)
+    x = problem.simulate(1) + 0.5 * covariate
+
+    def model(covariate, x=None):
+        slope = numpyro.param("slope", 0.0)
+        with numpyro.plate("units", len(covariate)):
+            u = nf.implicit_prior("u")
+            numpyro.sample("x", dist.Normal(u + slope * covariate, 1), obs=x)
+
+    almond = nf.ALMOND(model, num_chains=4)
+    params = fit(almond, covariate, x, steps=1000).params
+    u = Predictive(model, params=params, num_samples=50)(KEY, covariate)["u"]
+    assert distances(empirical_cdf(u), problem.cdf)[1] < 0.2  # the best normal is at 0.63
+
+    # With a symmetric covariate, the slope's information is the location's under the true prior.
+    grid = np.linspace(-6, 30, 2001)
+    density = np.exp(-grid / 2) * dist.Normal().cdf(grid - 0.5) * np.exp(1 / 8) / 2
+    information = np.trapezoid(np.gradient(density, grid) ** 2 / density, grid)
+    errors = almond.standard_errors(KEY, params, covariate, x)
+    assert errors["u$params"] is None
+    assert errors["slope"] == pytest.approx((1000 * information) ** -0.5, rel=0.1)
+
+
+def test_fewer_latents_than_outputs_start_on_a_subspace():
+    def model():
+        with numpyro.plate("units", 4000):
+            nf.implicit_prior("u", 3, latent_dim=2, init_loc=[0, 1, 2], init_scale=2.0)
+
+    u = Predictive(model, num_samples=1)(KEY)["u"][0]
+    np.testing.assert_allclose(u.mean(0), [0, 1, 2], atol=0.1)
+    np.testing.assert_allclose(u.std(0), 2, atol=0.1)
+    assert np.linalg.matrix_rank(np.cov(u.T), tol=1e-4) == 2

@@ -1,0 +1,65 @@
+"""The kernels' stationary distributions, and the paper's claim about their bias."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import numpyro_fourier as nf
+from numpyro_fourier.almond.kernels import Particles, colour
+from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
+
+
+@pytest.mark.parametrize("kernel", [nf.MALA(), nf.ULA()])
+def test_stationary_covariance(kernel, dtype):
+    covariance = np.array([[4.0, 1.5], [1.5, 1.0]])
+    precision, factor = (
+        jnp.asarray(np.linalg.inv(covariance)),
+        jnp.linalg.cholesky(covariance)[None],
+    )
+
+    def evaluate(z):
+        slope = -z @ precision
+        return Particles(z, (z * slope).sum(-1) / 2, colour(factor, slope, transpose=True))
+
+    def move(particles, key):
+        return kernel.move(key, particles, evaluate, factor, jnp.asarray(0.5))
+
+    keys = jax.random.split(KEY, 50)
+    final, _ = jax.lax.scan(move, evaluate(jnp.zeros((40_000, 1, 2))), keys)
+    # Unadjusted, a Gaussian's variance is too large by 1 / (1 - step / 2).
+    inflation = 1 if kernel.adjusted else 1 / 0.75
+    np.testing.assert_allclose(np.cov(final.position[:, 0].T), inflation * covariance, rtol=0.03)
+
+
+def test_fixed_ula_finds_the_wrong_variance_and_the_schedule_the_right_one():
+    x = normal_means_data()
+    exact, gamma = normal_means_exact(x), 0.3
+
+    # The fixed point of EM when each posterior variance v is inflated to v / (1 - gamma / 2v).
+    variance = 1.0
+    for _ in range(500):
+        shrink = variance / (variance + 1)
+        variance = shrink**2 * x.var() + shrink / (1 - gamma / shrink / 2)
+
+    fixed = nf.ALMOND(normal_means, optim=optax.adam(0.02), kernel=nf.ULA(gamma), chain_length=10)
+    params = fit(fixed, x, steps=1000).params
+    assert params["sd"] == pytest.approx(np.sqrt(variance), abs=0.01)
+    assert exact.misses(params).max() > 0.5
+
+    varying = nf.ALMOND(normal_means, kernel=nf.ULA())
+    result = fit(varying, x, steps=2000)
+    assert exact.misses(result.params).max() < 0.1
+    trace = varying.get_trace(result)
+    time = trace["step_size"] * trace["chain_length"]
+    assert (np.diff(trace["step_size"]) < 0).all() and time[-1] > 1.5 * time[0]
+
+
+def test_stuck_chains_are_not_called_converged():
+    x = normal_means_data()
+    almond = nf.ALMOND(normal_means, kernel=nf.MALA(step_size=1e4, prior_proposals=False))
+    result = fit(almond, x, steps=50)
+    with pytest.warns(nf.ConvergenceWarning) as caught:
+        assert not almond.summary(KEY, result, x).converged
+    assert "stuck" in str(caught[0].message)

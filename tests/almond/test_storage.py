@@ -1,0 +1,99 @@
+"""Saved fits resume exactly, and files that cannot be used say why."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import numpyro
+import optax
+import pytest
+
+import numpyro_fourier as nf
+from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
+
+X = normal_means_data()
+VERSION_1 = Path(__file__).with_name("version_1.npz")  # 50 steps of normal_means on X
+RESUME = """
+import sys
+import numpyro_fourier as nf
+from tests.almond.models import fit, normal_means, normal_means_data
+almond, x = nf.ALMOND(normal_means), normal_means_data()
+almond.save(sys.argv[1], fit(almond, x, steps=50, init_state=almond.load(sys.argv[1], x)).state)
+"""
+
+
+@pytest.fixture(scope="module")
+def almond():
+    return nf.ALMOND(normal_means)
+
+
+def test_50_steps_and_50_more_in_a_new_process_equal_100(almond, tmp_path):
+    path = tmp_path / "fit"
+    almond.save(path, fit(almond, X, steps=50).state)
+    subprocess.run([sys.executable, "-c", RESUME, path], check=True, cwd=Path(__file__).parents[2])
+    resumed, straight = almond.load(path, X), fit(almond, X, steps=100)
+    assert almond.get_params(resumed) == straight.params
+    np.testing.assert_array_equal(resumed.position, straight.state.position)
+    assert [entry.name for entry in tmp_path.iterdir()] == ["fit"]
+
+
+def test_version_1_opens_and_goes_on(almond):
+    state = almond.load(VERSION_1, X)
+    assert almond.get_trace(state)["step"].tolist() == list(range(1, 51))
+    exact = normal_means_exact(X)
+    assert exact.misses(almond.get_params(state)).max() < 0.3
+    assert exact.misses(fit(almond, X, init_state=state).params).max() < 0.05
+
+
+def test_a_failed_write_leaves_the_old_file(almond, tmp_path, monkeypatch):
+    path, state = tmp_path / "fit.npz", almond.load(VERSION_1, X)
+    path.write_bytes(b"old")
+
+    def full_disk(file, **_):
+        file.write(b"partial")
+        raise OSError("no space left")
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        almond.save(path, state)
+    assert path.read_bytes() == b"old" and len(list(tmp_path.iterdir())) == 1
+
+
+def test_files_that_cannot_be_used(almond, tmp_path):
+    path = tmp_path / "fit.npz"
+    for content in (b"", b"text", VERSION_1.read_bytes()[:-100]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="truncated"):
+            almond.load(path, X)
+    arrays = dict(np.load(VERSION_1))
+    header = {**json.loads(arrays["header"].item()), "version": 2}
+    np.savez(path, **{**arrays, "header": json.dumps(header)})
+    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+        almond.load(path, X)
+
+    def wider(x):
+        numpyro.param("extra", 0.0)
+        normal_means(x)
+
+    for other, x, message in (
+        (almond, X[:10], "data of shapes"),
+        (nf.ALMOND(wider), X, "params of shapes"),
+        (nf.ALMOND(normal_means, optim=optax.sgd(0.1)), X, "optimiser"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            other.load(VERSION_1, x)
+
+
+def test_an_indexed_layout_and_a_users_optimiser_survive(tmp_path):
+    def model(group, y):
+        u = numpyro.sample("u", numpyro.distributions.Normal(numpyro.param("mu", 0.0)).expand([3]))
+        numpyro.sample("y", numpyro.distributions.Normal(u[group]), obs=y)
+
+    almond, args = nf.ALMOND(model, optim=optax.adam(0.1)), ([2, 0, 0, 1], X[:4])
+    state = almond.init(KEY, *args)
+    almond.save(tmp_path / "fit", state)
+    loaded = almond.load(tmp_path / "fit", *args)
+    np.testing.assert_array_equal(loaded.layout.units["y"], args[0])
+    assert almond.evaluate(loaded, *args) == almond.evaluate(state, *args)
