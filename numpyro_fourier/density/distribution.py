@@ -286,7 +286,7 @@ class FourierBasis(Continuous):
         return jnp.where(log_mass > 0, 0, log_mass)
 
     def _quantile(self, mass: Array, upper: Array) -> Array:
-        distance = inversion.distance_from_end(self._terms(mass), mass, upper)
+        distance = inversion.distance_from_end(self.coefs, mass, upper)
         crossed = distance > 0.5
         tail = jnp.where(crossed, 1 - distance, distance)
         tail = jnp.maximum(tail, jnp.finfo(tail.dtype).tiny)

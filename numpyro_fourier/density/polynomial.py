@@ -21,6 +21,16 @@ Pair = tuple[Array, Array]
 _MAX_UNROLLED = 40
 _BLOCK = 16
 
+# With this many cells to a cycle, a cubic about each cell's centre is exact in float32.
+_CELLS_PER_CYCLE = 64
+# A gradient adds up the points of a cell one by one; this bounds the rounding in that sum.
+_POINTS_PER_TALLY = 2**14
+
+
+def on_one_cpu() -> bool:
+    """Return whether to use tables and chunks, which suit a cache but not shards or a GPU."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
 
 def phasor(turn: Array) -> Pair:
     """Return the real and imaginary parts of ``exp(-2 pi i turn)``.
@@ -42,7 +52,8 @@ def phasor(turn: Array) -> Pair:
     return sign * jnp.where(odd, -sin, cos), -sign * jnp.where(odd, cos, sin)
 
 
-def _multiply_add(a: Pair, z: Pair, b: Pair) -> Pair:
+def multiply_add(a: Pair, z: Pair, b: Pair) -> Pair:
+    """Return ``a z + b``."""
     return b[0] + a[0] * z[0] - a[1] * z[1], b[1] + a[0] * z[1] + a[1] * z[0]
 
 
@@ -61,26 +72,30 @@ def _estrin(terms: list[Pair], turn: Array, z: Pair) -> Pair:
     while len(terms) > 1:
         pairs = zip(terms[::2], terms[1::2], strict=False)
         leftover = terms[-1:] if len(terms) % 2 else []
-        terms = [_multiply_add(odd, z, even) for even, odd in pairs] + leftover
+        terms = [multiply_add(odd, z, even) for even, odd in pairs] + leftover
         power *= 2
         # Squaring doubles the rounding error, so start again from the angle once.
         z = phasor(power * turn) if power == 8 else _square(z)
     return terms[0]
 
 
-def _sum_terms(coefs: Array, turn: Array, flip: Array) -> Pair:
-    shape = jnp.broadcast_shapes(coefs.shape[2:], turn.shape, flip.shape)
-    zero = jnp.zeros(shape, turn.dtype)
+def _argument(coefs: Array, turn: Array, flip: Array) -> tuple[Pair, Array]:
+    """Return z, and zeros in the shape of the result."""
     real, imag = phasor(turn)
-    z = flip * real, flip * imag
+    shape = jnp.broadcast_shapes(coefs.shape[2:], turn.shape, flip.shape)
+    return (flip * real, flip * imag), jnp.zeros(shape, turn.dtype)
+
+
+def _sum_terms(coefs: Array, turn: Array, flip: Array) -> Pair:
+    z, zero = _argument(coefs, turn, flip)
     if len(coefs) <= _MAX_UNROLLED:
         real, imag = _estrin(_terms(coefs), turn, z)
-        return jnp.broadcast_to(real, shape), jnp.broadcast_to(imag, shape)
+        return jnp.broadcast_to(real, zero.shape), jnp.broadcast_to(imag, zero.shape)
 
     stride = phasor(_BLOCK * turn)
 
     def add_block(total: Pair, block: Array) -> tuple[Pair, None]:
-        return _multiply_add(total, stride, _estrin(_terms(block), turn, z)), None
+        return multiply_add(total, stride, _estrin(_terms(block), turn, z)), None
 
     padding = [(0, -len(coefs) % _BLOCK)] + [(0, 0)] * (coefs.ndim - 1)
     padded = jnp.pad(coefs, padding)
@@ -88,8 +103,81 @@ def _sum_terms(coefs: Array, turn: Array, flip: Array) -> Pair:
     return lax.scan(add_block, (zero, zero), blocks, reverse=True)[0]
 
 
-# Under jit the unrolled sum is traced once, however many derivative rules call it.
-linear_sum = jax.jit(_sum_terms)
+def _horner(coefs: Array, turn: Array, flip: Array) -> Pair:
+    """Sum term by term. Transposed, this holds one power of z at a time, and compiles quickly."""
+    z, zero = _argument(coefs, turn, flip)
+
+    def add_term(total: Pair, term: Array) -> tuple[Pair, None]:
+        return multiply_add(total, z, (term[0], term[1])), None
+
+    return lax.scan(add_term, (zero, zero), coefs, reverse=True)[0]
+
+
+def _table_size(coefs: Array, turn: Array) -> int:
+    """Return the number of cells to tabulate, or 0 unless one polynomial serves many points."""
+    cells = _CELLS_PER_CYCLE * 2 ** max(len(coefs) - 2, 0).bit_length()
+    shared = coefs.size == 2 * len(coefs) and coefs.ndim - 2 <= turn.ndim
+    pays = len(coefs) > 8 and turn.size >= 32 * cells and turn.dtype == np.float32
+    return cells if shared and pays and on_one_cpu() else 0
+
+
+def _tabulate(summer: Any, coefs: Array, cells: int) -> Pair:
+    """Return Taylor's terms about each cell's centre, of shape ``(order, cells)``."""
+    rate = 2 * math.pi * np.arange(len(coefs)) / cells
+    factors = np.stack([rate**order / math.factorial(order) for order in range(4)])
+    scaled = coefs.reshape(-1, 2) * factors[..., None].astype(coefs.dtype)
+    centres, one = jnp.arange(cells, dtype=coefs.dtype) / cells, jnp.ones((), coefs.dtype)
+    # Without the loop, XLA would fuse the table into its readers and rebuild it for each point.
+    return lax.map(lambda terms: summer(terms, centres, one), scaled)
+
+
+def _find_cell(turn: Array, flip: Array, cells: int) -> tuple[Array, Array]:
+    """Return each point's cell, and its offset from the centre in cell widths."""
+    nearest = jnp.floor(turn * cells + 0.5)
+    index = nearest.astype(np.int32) + jnp.where(flip < 0, np.int32(cells // 2), 0)
+    return (index & (cells - 1))[..., None], turn * cells - nearest
+
+
+def _taylor_step(total: Pair, rows: Pair, index: Array, offset: Array) -> Pair:
+    # Each derivative brings a factor of -i.
+    return read(rows[0], index) + offset * total[1], read(rows[1], index) - offset * total[0]
+
+
+def read(table: Array, index: Array) -> Array:
+    """Return ``table[index[..., 0]]``, without the bounds checks that stop it from vectorising."""
+    axes = lax.GatherDimensionNumbers((), (0,), (0,))
+    return lax.gather(table, index, axes, (1,), mode="promise_in_bounds")
+
+
+@jax.jit
+def _value(coefs: Array, turn: Array, flip: Array) -> Pair:
+    cells = _table_size(coefs, turn)
+    if not cells or len(coefs) <= _MAX_UNROLLED:
+        return _sum_terms(coefs, turn, flip)
+    real, imag = _tabulate(_sum_terms, coefs, cells)
+    index, offset = _find_cell(turn, flip, cells)
+    total = read(real[-1], index), read(imag[-1], index)
+    for order in reversed(range(len(real) - 1)):
+        total = _taylor_step(total, (real[order], imag[order]), index, offset)
+    return total
+
+
+@jax.jit
+def linear_sum(coefs: Array, turn: Array, flip: Array) -> Pair:
+    """Return :func:`evaluate`, arranged so that its transpose in ``coefs`` is fast."""
+    cells = _table_size(coefs, turn)
+    if not cells:
+        return _horner(coefs, turn, flip)
+    index, offset = _find_cell(turn, flip, cells)
+    tally = jnp.arange(turn.size, dtype=np.int32).reshape(index.shape) // _POINTS_PER_TALLY
+    index, tallies = index + tally * cells, math.ceil(turn.size / _POINTS_PER_TALLY)
+
+    def add_order(total: Pair, rows: Pair) -> tuple[Pair, None]:
+        copies = jnp.tile(rows[0], tallies), jnp.tile(rows[1], tallies)
+        return _taylor_step(total, copies, index, offset), None
+
+    zero = jnp.zeros_like(offset)
+    return lax.scan(add_order, (zero, zero), _tabulate(_horner, coefs, cells), reverse=True)[0]
 
 
 def degrees(coefs: Array) -> np.ndarray:
@@ -100,7 +188,7 @@ def degrees(coefs: Array) -> np.ndarray:
 @jax.custom_jvp
 def evaluate(coefs: Array, turn: Array, flip: Array) -> Pair:
     """Return the real and imaginary parts of ``sum_k coefs[k] z^k``."""
-    return linear_sum(coefs, turn, flip)
+    return _value(coefs, turn, flip)
 
 
 def derivative(coefs: Array, turn: Array, flip: Array) -> Pair:

@@ -41,17 +41,20 @@ def normalise(coefs: Array) -> Array:
 def _lag_products(terms: Array) -> Array:
     """Return the terms ``rho`` of ``f = 1 + 2 Re sum_{n > 0} rho_n exp(-2 pi i n v)``."""
     size = len(terms)
-    padded = jnp.concatenate([terms, jnp.zeros_like(terms)])
+    parts = terms[:, 0], terms[:, 1]
+    padded = [jnp.concatenate([part, jnp.zeros_like(part)]) for part in parts]
 
     # Products are summed directly: on a batch of short series an FFT is slower and less exact.
-    @jax.checkpoint
-    def at_lag(lag: Array) -> Array:
-        ahead = lax.dynamic_slice_in_dim(padded, lag, size)
-        real = ahead[:, 0] * terms[:, 0] + ahead[:, 1] * terms[:, 1]
-        imag = ahead[:, 1] * terms[:, 0] - ahead[:, 0] * terms[:, 1]
-        return jnp.stack([real.sum(0), imag.sum(0)])
+    @partial(jax.checkpoint, prevent_cse=False)
+    def add_products(total: polynomial.Pair, step: Any) -> tuple[polynomial.Pair, None]:
+        start, real, imag = step
+        ahead = [lax.dynamic_slice_in_dim(part, start, size) for part in padded]
+        return polynomial.multiply_add((ahead[0], ahead[1]), (real, -imag), total), None
 
-    return lax.map(at_lag, jnp.arange(size))
+    zero = jnp.zeros_like(parts[0])
+    return jnp.stack(
+        lax.scan(add_products, (zero, zero), (jnp.arange(size), *parts), unroll=3)[0], 1
+    )
 
 
 @jax.jit
@@ -79,6 +82,25 @@ def density(terms: Array, turn: Array) -> Array:
 
 
 @jax.custom_jvp
+def _reciprocal(real: Array, imag: Array) -> polynomial.Pair:
+    """Return ``1 / A``, or zero where the density vanishes."""
+    squared = real * real + imag * imag
+    scale = jnp.where(squared < floor(real.dtype), 0, 1 / squared)
+    return real * scale, -imag * scale
+
+
+@_reciprocal.defjvp
+def _reciprocal_jvp(primals: Any, tangents: Any) -> tuple[polynomial.Pair, polynomial.Pair]:
+    # The quotient rule would square the density, and underflow near a zero.
+    real, imag = value = _reciprocal(*primals)
+    slope = (imag - real) * (imag + real), -2 * real * imag
+    return value, (
+        slope[0] * tangents[0] - slope[1] * tangents[1],
+        slope[0] * tangents[1] + slope[1] * tangents[0],
+    )
+
+
+@jax.custom_jvp
 def log_density(terms: Array, turn: Array, flip: Array) -> Array:
     """Return ``log f`` at ``turn``, or half a turn further where ``flip`` is -1."""
     real, imag = polynomial.evaluate(terms, turn, flip)
@@ -88,23 +110,19 @@ def log_density(terms: Array, turn: Array, flip: Array) -> Array:
 @partial(log_density.defjvp, symbolic_zeros=True)
 def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     d_terms, d_turn, _ = tangents
-    real, imag = polynomial.evaluate(*primals)
-    smallest = floor(real.dtype)
-    squared = real * real + imag * imag
-    # d log f = 2 Re(dA / A). Rescaling A keeps the next derivative, of order 1 / f, in range.
-    vanishes = squared < smallest
-    rescale = lax.stop_gradient(1 / jnp.where(vanishes, 1, jnp.abs(real) + jnp.abs(imag)))
-    real, imag = real * rescale, imag * rescale
-    weight = jnp.where(vanishes, 0, 2 * rescale) / jnp.where(vanishes, 1, real**2 + imag**2)
-    real, imag = real * weight, imag * weight
-
+    # d log f = 2 Re(dA / A)
+    amplitude = polynomial.evaluate(*primals)
+    if not isinstance(d_terms, SymbolicZero):
+        # The reverse pass reads A several times, and XLA would otherwise sum it again for each.
+        amplitude = lax.optimization_barrier(amplitude)
+    real, imag = _reciprocal(*amplitude)
     tangent = jnp.zeros_like(real)
     if not isinstance(d_terms, SymbolicZero):
-        change = polynomial.linear_sum(d_terms, *primals[1:])
-        tangent = real * change[0] + imag * change[1]
+        change = polynomial.linear_sum(2 * d_terms, *primals[1:])
+        tangent = real * change[0] - imag * change[1]
     if not isinstance(d_turn, SymbolicZero):
         slope = polynomial.derivative(*primals)
-        tangent = tangent + (real * slope[0] + imag * slope[1]) * d_turn
+        tangent = tangent + 2 * (real * slope[0] - imag * slope[1]) * d_turn
     return log_density(*primals), tangent
 
 
@@ -117,7 +135,8 @@ def integrate(terms: Array) -> Array:
     if len(lags) == 0:
         return jnp.zeros_like(terms)
     lags = jnp.stack([-lags[:, 1], lags[:, 0]], 1) / (math.pi * (polynomial.degrees(lags) + 1))
-    return lax.cumsum(lags, reverse=True)
+    # On a batch, this loop is several times faster than XLA's cumulative sum.
+    return lax.scan(lambda total, lag: (total + lag,) * 2, lags[0] * 0, lags, reverse=True)[1]
 
 
 def evaluate_integral(integrated: Array, turn: Array) -> Array:

@@ -22,11 +22,11 @@ _FAR = 1e-18
 def _forward(target: FourierBasis, x: Array) -> Array:
     (x,) = target._align(x)
     position = bases.locate(target.base_dist, x)
-    terms, upper = target._terms(x), position.upper
+    coefs, upper = target.coefs, position.upper
     inside, far = position.log_tail > -jnp.inf, position.log_tail < math.log(_FAR)
 
     # In a far tail the distance is in proportion to the mass, so scale the answer at _FAR.
-    distance = inversion.distance_from_end(terms, jnp.where(far, _FAR, position.tail), upper)
+    distance = inversion.distance_from_end(coefs, jnp.where(far, _FAR, position.tail), upper)
     beyond = jnp.where(far & inside, position.log_tail - math.log(_FAR), 0)
     crossed = distance > 0.5
     log_tail = special.log_positive(jnp.where(crossed, 1 - distance, distance)) + beyond
