@@ -1,7 +1,7 @@
 """The Fourier basis density, its model components and its one-call fits."""
 
 from numpyro_fourier.density.censoring import censored
-from numpyro_fourier.density.components import fourier_param
+from numpyro_fourier.density.components import fourier_param, fourier_sample
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.fitted import density_draws, fitted_distribution
 from numpyro_fourier.density.transform import FourierBasisTransform
@@ -13,4 +13,5 @@ __all__ = [
     "density_draws",
     "fitted_distribution",
     "fourier_param",
+    "fourier_sample",
 ]

@@ -1,5 +1,6 @@
 """Batch shapes: padding for ``scan``, and expansion that keeps the probability methods."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
+from numpyro.distributions.batch_util import promote_batch_shape
 
 
 def pad_array(array: Any, rank: int) -> Any:
@@ -31,6 +33,21 @@ def pad(distribution: Any, rank: int) -> Any:
     padded = jax.tree.map(lambda x: pad_array(x, max(np.ndim(x) + extra, rank)), distribution)
     padded._batch_shape = (1,) * extra + distribution.batch_shape
     return padded
+
+
+class Stackable(dist.Distribution):
+    """A distribution that can read its batch shape off its padded arrays."""
+
+    def _shape(self) -> tuple[int, ...]:
+        """The batch shape, with any axes that ``vmap`` or ``scan`` has stacked onto the arrays."""
+        raise NotImplementedError
+
+
+@promote_batch_shape.register
+def _after_scan(stacked: Stackable) -> Stackable:
+    promoted = copy.copy(stacked)
+    promoted._batch_shape = stacked._shape()
+    return promoted
 
 
 class Expanded(dist.ExpandedDistribution):

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
@@ -38,7 +37,7 @@ def _checked_edges(edges: Any, period: Any) -> Any:
     return edges
 
 
-class Binned(dist.Distribution):
+class Binned(batching.Stackable):
     """The distribution over bins 0 to K - 1 made by :meth:`FourierBasis.binned`.
 
     Attributes:

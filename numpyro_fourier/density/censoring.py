@@ -14,7 +14,7 @@ from numpyro_fourier.density import bases, batching, inputs, supports
 from numpyro_fourier.density.continuous import Continuous
 
 
-class Censored(dist.Distribution):
+class Censored(batching.Stackable):
     """The likelihood that :func:`censored` returns."""
 
     pytree_data_fields = ("base_dist", "censored")
@@ -36,6 +36,9 @@ class Censored(dist.Distribution):
     def has_rsample(self) -> bool:
         return self.base_dist.has_rsample
 
+    def _shape(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(self.batch_shape, jnp.shape(self.censored))
+
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         value = inputs.as_real(value, "value")
         inputs.broadcast(**{"value": np.shape(value), "`censored`": self.batch_shape})
@@ -50,7 +53,7 @@ class Censored(dist.Distribution):
 @jax.jit
 def _log_prob(likelihood: Censored, value: Array) -> Array:
     base = likelihood.base_dist
-    shape = jnp.broadcast_shapes(value.shape, likelihood.batch_shape, likelihood.censored.shape)
+    shape = jnp.broadcast_shapes(value.shape, likelihood._shape())
     value = jnp.broadcast_to(value, shape).astype(jnp.result_type(value, *jax.tree.leaves(base)))
     if isinstance(base, Continuous):
         return jnp.where(likelihood.censored, base.log_sf(value), base.log_prob(value))

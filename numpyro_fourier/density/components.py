@@ -12,6 +12,8 @@ from numpyro_fourier.density import inputs, sites
 from numpyro_fourier.density.distribution import FourierBasis
 
 DEFAULT_SMOOTHNESS = 4.0
+_LOG_SD = 2.0
+_OFFSET_SD = 3.0
 
 
 def _checked_smoothness(smoothness: Any, zero_allowed: bool) -> Any:
@@ -72,3 +74,45 @@ def fourier_param(
     nothing = jnp.empty((0,))
     sites.global_sample(f"{name}_penalty", penalty, nothing, is_auxiliary=True, is_penalty=True)
     return density
+
+
+def _sample_smoothness(name: str) -> Array:
+    """Draw a log-normal smoothness, as a step between two normal variables."""
+    # The density's zeros are singularities of the log posterior, and NUTS at its default step
+    # size lands on one every few thousand draws. A shared offset leaves the prior as it is, but
+    # forms a narrow ridge to which NUTS adapts with steps short enough to avoid them.
+    offset = sites.global_sample(f"{name}_smoothness_offset", dist.Normal(0.0, _OFFSET_SD))
+    shifted = sites.global_sample(f"{name}_smoothness_shifted", dist.Normal(offset, _LOG_SD))
+    smoothness = DEFAULT_SMOOTHNESS * jnp.exp(shifted - offset)
+    return sites.global_deterministic(f"{name}_smoothness", smoothness)
+
+
+def fourier_sample(
+    name: str,
+    num_freqs: int,
+    base_dist: dist.Distribution | None = None,
+    *,
+    smoothness: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+) -> FourierBasis:
+    r"""Declare a Fourier density whose coefficients are random, for NUTS.
+
+    The sample site ``f"{name}_coefs"``, of shape ``(num_freqs, 2)``, holds
+    :math:`a_1, \dots, a_N`, each part normal with variance :math:`1 / (s k^2)`; :math:`a_0` is 1.
+    The sites are global, even inside plates, masks and row weights. Different coefficients can
+    give one density, so judge convergence on :func:`density_draws`.
+
+    Args:
+        name: The prefix of the sites' names.
+        num_freqs: N, which bounds the detail: the series has at most N peaks.
+        base_dist: As for :class:`FourierBasis`. Its parameters may be random too.
+        smoothness: :math:`s`; larger keeps the density nearer the base. None gives it the prior
+            ``LogNormal(log 4, 2)``, and records it as ``f"{name}_smoothness"``.
+        period: Gives a density on a circle of this length, in place of ``base_dist``.
+    """
+    frequencies = _frequencies(num_freqs)
+    weight = (
+        _sample_smoothness(name) if smoothness is None else _checked_smoothness(smoothness, False)
+    )
+    prior = dist.Normal(jnp.zeros((num_freqs, 2)), weight**-0.5 / frequencies).to_event(2)
+    return _pinned(name, sites.global_sample(f"{name}_coefs", prior), num_freqs, base_dist, period)

@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_fourier.density import inputs, moments, supports
-from numpyro_fourier.density.batching import Expanded
+from numpyro_fourier.density.batching import Expanded, Stackable
 from numpyro_fourier.density.binned import Binned
 from numpyro_fourier.density.modes import find_modes
 
@@ -86,12 +85,8 @@ def _entropy(distribution: "Continuous") -> Array:
     return moments.entropy(distribution._window())
 
 
-class Continuous(dist.Distribution):
+class Continuous(Stackable):
     """A scalar distribution built on a Fourier series. Subclasses supply the private methods."""
-
-    def _shape(self) -> tuple[int, ...]:
-        """The batch shape, with any axes that ``vmap`` or ``scan`` has stacked onto the arrays."""
-        raise NotImplementedError
 
     def _log_density(self, value: Array) -> Array:
         raise NotImplementedError
