@@ -1,1 +1,5 @@
 """Pictures of fits. Matplotlib is imported only when one is drawn."""
+
+from numpyro_fourier.plots.density import plot_density, plot_shrinkage
+
+__all__ = ["plot_density", "plot_shrinkage"]

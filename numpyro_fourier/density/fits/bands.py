@@ -16,15 +16,16 @@ def _shares(fits: list[Optimum]) -> np.ndarray:
 
 
 def _draws(fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Draws of the density, linear in its complex square root.
+    """Draws of the density, with its square root linear in the parameters.
 
     The base and the low frequencies trade off along a curved ridge, which draws of the parameters
     themselves would leave. The square root keeps the band positive, and open at a near-zero.
     """
     density = np.exp(fit.model.log_density(t) - log_jacobian)
-    scores = Expansion(fit.model, t).root_scores()
-    moves = noise @ fit.factor[: len(scores)].T
-    draws = density * ((1 + moves @ scores.real) ** 2 + (moves @ scores.imag) ** 2)
+    # The point mass has the last row and column, and is no part of this density.
+    size = len(fit.factor) - len(fit.model.log_odds)
+    scores = Expansion(fit.model, t).scores()[:size, : len(t)]
+    draws = density * (1 + noise @ (fit.factor[:size].T @ scores) / 2) ** 2
     return np.where(density > 0, draws, 0.0)
 
 

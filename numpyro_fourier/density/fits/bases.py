@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
-from scipy.special import expit, ndtr
+from scipy.special import expit, logit, ndtr, ndtri
 
 from numpyro_fourier.density.fits.supports import Support
 from numpyro_fourier.density.fits.warps import (
@@ -46,16 +46,20 @@ class _Shape(NamedTuple):
 
     evaluate: Callable[[np.ndarray], Pair]
     slopes: Callable[..., tuple]
+    quantile: Callable[[np.ndarray], np.ndarray]
     sd: float
 
 
 _SHAPES = {
-    "normal": _Shape(_normal, lambda z, cdf, log: (-z, -1.0), 1.0),
+    "normal": _Shape(_normal, lambda z, cdf, log: (-z, -1.0), ndtri, 1.0),
     "logistic": _Shape(
-        _logistic, lambda z, cdf, log: (1 - 2 * cdf, -2 * np.exp(log)), np.pi / np.sqrt(3)
+        _logistic, lambda z, cdf, log: (1 - 2 * cdf, -2 * np.exp(log)), logit, np.pi / np.sqrt(3)
     ),
     "weibull": _Shape(
-        _log_exponential, lambda z, cdf, log: (1 + log - z, log - z), np.pi / np.sqrt(6)
+        _log_exponential,
+        lambda z, cdf, log: (1 + log - z, log - z),
+        lambda q: np.log(-np.log1p(-q)),
+        np.pi / np.sqrt(6),
     ),
 }
 
@@ -159,6 +163,13 @@ class Base:
         _, z, log_slope = self._unwarp(t, params)
         cdf, log_density = _SHAPES[self.shape].evaluate(z)
         return cdf, log_density - log_slope
+
+    def quantiles(self, q: np.ndarray, params: np.ndarray) -> np.ndarray:
+        if self.support.kind == "circle":
+            return self.support.low + self.support.width * q
+        loc, scale = self._natural(params)
+        z = _SHAPES[self.shape].quantile(q)
+        return loc + scale * (self._warp(z, params)[0] if self.size > 2 else z)
 
     def derivatives(self, t: np.ndarray, params: np.ndarray) -> tuple[Pair, Pair]:
         """First (size, points) and second (size, size, points) derivatives of ``evaluate``.

@@ -72,6 +72,11 @@ def fit_density(
     domain.check(values, counts > 0)
     values, counts = values[counts > 0], counts[counts > 0]
     if domain.kind == "circle":
+        if period is None and np.abs(values).max() > 4 * np.pi:
+            inputs.warn(
+                f"`data` reaches {np.abs(values).max():g}, but angles are taken as radians. Pass "
+                "period=360 for degrees or period=24 for hours, or period=2 * pi to confirm."
+            )
         if values.min() >= 0:
             domain = Support("circle", 0.0, domain.width)
         values = domain.link(values)

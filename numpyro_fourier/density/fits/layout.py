@@ -67,7 +67,7 @@ def stable_range(
 
 
 def _peaks(
-    log_likelihood: LogLikelihood, t: np.ndarray, values: np.ndarray
+    log_likelihood: LogLikelihood, t: np.ndarray, values: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Zoom in on each row's best node until its neighbours are about as good."""
     active = np.arange(len(t))
@@ -77,7 +77,7 @@ def _peaks(
         better = values[at, best] > height[active]
         peak[active[better]], height[active[better]] = t[at, best][better], values[at, best][better]
         left, right = np.maximum(best - 1, 0), np.minimum(best + 1, t.shape[1] - 1)
-        steep = values[at, best] - np.minimum(values[at, left], values[at, right]) > 0.02
+        steep = values[at, best] - np.minimum(values[at, left], values[at, right]) > tolerance
         active = active[steep]
         if not len(active):
             break
@@ -118,19 +118,27 @@ def _shoulder(
 
 
 @np.errstate(all="ignore")
-def survey(
-    log_likelihood: LogLikelihood, hints: np.ndarray, weights: np.ndarray, support: Support
-) -> Layout | None:
-    """Locate each row's likelihood. None means that no row depends on the latent."""
+def locate(
+    log_likelihood: LogLikelihood, hints: np.ndarray, support: Support, tolerance: float = 0.02
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's peak, between the points where it has fallen by half a nat (NaN if never)."""
     scan = _scan(support)
     t = np.sort(np.column_stack([np.tile(scan, (len(hints), 1)), hints]), axis=1)
     # A hint that equals a scanned point would leave the zoom with no room on one side.
     t[:, 1:] = np.where(t[:, 1:] == t[:, :-1], (t[:, 1:] + np.roll(t, -1, 1)[:, 1:]) / 2, t[:, 1:])
     t.sort(axis=1)
     values = log_likelihood(np.arange(len(t)), t)
-    peak, height = _peaks(log_likelihood, t, values)
+    peak, height = _peaks(log_likelihood, t, values, tolerance)
     right = _shoulder(log_likelihood, t, values, peak, height - 0.5)
     left = _shoulder(log_likelihood, t[:, ::-1], values[:, ::-1], peak, height - 0.5)
+    return left, peak, right
+
+
+def survey(
+    log_likelihood: LogLikelihood, hints: np.ndarray, weights: np.ndarray, support: Support
+) -> Layout | None:
+    """Lay out the latent from some rows. None means that no row depends on it."""
+    left, _, right = locate(log_likelihood, hints, support)
     anchors = (np.fmin(left, right) + np.fmax(left, right)) / 2
     known = np.isfinite(anchors)
     if not known.any():

@@ -68,7 +68,7 @@ class Rows:
 
     def impossible(self) -> ValueError:
         """The error for rows that no value of the latent explains."""
-        first = self.position.argmin()
+        first = int(self.position.argmin())
         data, *covariates = (column[first] for column in self.columns)
         given = f" with covariates {', '.join(map(str, covariates))}" if covariates else ""
         u = float(self.likelihood.support.unlink(self.hints[first]))

@@ -138,11 +138,6 @@ class Expansion:
         (self.cdf_1, self.cdf_2), (self.log_1, self.log_2) = base.derivatives(t, model.params)
         self.pairs = np.concatenate([model.coefs.real, model.coefs.imag])
 
-    def root_scores(self) -> np.ndarray:
-        """Derivatives of the log of the density's complex square root, (parameters, points)."""
-        coefs = np.vstack([self.ratios[1:], 1j * self.ratios[1:]]) - self.pairs[:, None] / self.norm
-        return np.vstack([coefs, self.slope * self.cdf_1 + self.log_1 / 2])
-
     def scores(self) -> np.ndarray:
         """The gradient at each point, (parameters, points), with the point mass last."""
         n, extra = self.model.num_freqs, len(self.model.log_odds)

@@ -1,8 +1,9 @@
 """Data reduced to weighted sums of the density at fixed nodes, as the optimiser sees them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,17 +19,42 @@ class Observations(Protocol):
 
     def derivatives(self, model: Model) -> Derivatives: ...
 
+    def information(self, model: Model) -> np.ndarray:
+        """Fisher information: zero for a move of the parameters that leaves the density alone."""
 
-def _chain_rule(
-    expansion: Expansion,
-    scores: np.ndarray,
-    node_weights: np.ndarray,
-    row_scores: np.ndarray,
-    row_weights: np.ndarray,
-) -> Derivatives:
-    """Louis's identity: the expected Hessian plus the variance of the score given each row."""
-    variance = (scores * node_weights) @ scores.T - (row_scores * row_weights) @ row_scores.T
-    return scores @ node_weights, expansion.hessian(node_weights) + variance
+
+class _Scores(NamedTuple):
+    """Gradients at the nodes, the nodes' posterior weights, and gradients for the rows."""
+
+    expansion: Expansion
+    nodes: np.ndarray
+    node_weights: np.ndarray
+    rows: np.ndarray
+
+
+class _Integrated(ABC):
+    """Rows whose likelihood is a weighted sum of the density over nodes."""
+
+    weights: np.ndarray
+
+    @abstractmethod
+    def _scores(self, model: Model) -> _Scores: ...
+
+    def derivatives(self, model: Model) -> Derivatives:
+        # Louis's identity: the expected Hessian plus the variance of the score given each row.
+        expansion, nodes, node_weights, rows = self._scores(model)
+        variance = (nodes * node_weights) @ nodes.T - (rows * self.weights) @ rows.T
+        return nodes @ node_weights, expansion.hessian(node_weights) + variance
+
+
+def _expected_information(model: Model) -> np.ndarray:
+    """The Fisher information in one exact observation."""
+    size = 8 * model.num_freqs + 128
+    # A sine spacing reaches into the tails, which say most about the base.
+    angles = np.pi * (np.arange(size) + 0.5) / size
+    expansion = Expansion(model, model.base.quantiles(np.sin(angles / 2) ** 2, model.params))
+    masses, scores = np.sin(angles) * np.abs(expansion.amplitude) ** 2, expansion.scores()
+    return (scores * masses) @ scores.T / masses.sum()
 
 
 @dataclass(frozen=True)
@@ -45,9 +71,12 @@ class Points:
         expansion = Expansion(model, self.nodes)
         return expansion.scores() @ self.weights, expansion.hessian(self.weights)
 
+    def information(self, model: Model) -> np.ndarray:
+        return self.weights.sum() * _expected_information(model)
+
 
 @dataclass(frozen=True)
-class Cells:
+class Cells(_Integrated):
     """Rounded values. Cell i lies between ``ends[:, i]`` and owns the nodes where ``cell == i``."""
 
     ends: np.ndarray
@@ -75,16 +104,20 @@ class Cells:
             log_masses[tiny] = np.minimum(self._quadrature(model)[0][tiny], np.log(2e-7))
         return self.weights @ log_masses
 
-    def derivatives(self, model: Model) -> Derivatives:
+    def _scores(self, model: Model) -> _Scores:
         shares = self._quadrature(model)[1]
         expansion = Expansion(model, self.nodes)
         scores = expansion.scores()
         rows = np.add.reduceat(scores * shares, self._first, axis=1)
-        return _chain_rule(expansion, scores, self.weights[self.cell] * shares, rows, self.weights)
+        return _Scores(expansion, scores, self.weights[self.cell] * shares, rows)
+
+    def information(self, model: Model) -> np.ndarray:
+        # As if unrounded, since the empty cells are informative too, and have no rows.
+        return self.weights.sum() * _expected_information(model)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(_Integrated):
     """Values seen through noise: row i has likelihood ``matrix[i] @ density``.
 
     With a point mass the matrix has a last column for it. The last row is the quadrature rule
@@ -107,10 +140,16 @@ class Kernel:
         # A density that has slipped between the nodes cannot be judged on them.
         return self.weights @ np.log(marginals) if marginals[-1] > 0.5 else -np.inf
 
-    def derivatives(self, model: Model) -> Derivatives:
+    def _scores(self, model: Model) -> _Scores:
         density, marginals = self._marginals(model)
         expansion = Expansion(model, self.nodes)
         scores = expansion.scores()
         rows = (scores * density) @ self.matrix.T / marginals
         node_weights = (self.weights / marginals) @ self.matrix * density
-        return _chain_rule(expansion, scores, node_weights, rows, self.weights)
+        return _Scores(expansion, scores, node_weights, rows)
+
+    def information(self, model: Model) -> np.ndarray:
+        _, nodes, node_weights, rows = self._scores(model)
+        # The rows' scores miss what is learned from an absence of rows: the second term.
+        surplus = np.maximum(-node_weights, 0.0) / 2
+        return (rows * np.maximum(self.weights, 0.0)) @ rows.T + (nodes * surplus) @ nodes.T

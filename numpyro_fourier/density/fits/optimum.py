@@ -27,6 +27,13 @@ def _coef_precision(model: Model, smoothness: float) -> np.ndarray:
     return np.tile(smoothness * np.arange(1, model.num_freqs + 1) ** 2, 2)
 
 
+def _nominal_precision(model: Model, smoothness: float) -> np.ndarray:
+    """The reciprocal of each parameter's prior variance."""
+    odds = np.full_like(model.log_odds, _LOG_ODDS_PRECISION)
+    coefs = _coef_precision(model, max(smoothness, 1e-8))
+    return np.concatenate([coefs, model.base.prior_precision, odds])
+
+
 def _log_prior(model: Model, smoothness: float) -> tuple[float, np.ndarray, np.ndarray]:
     """Minus the penalty plus the hyperpriors, with the gradient and diagonal curvature."""
     pairs = np.concatenate([model.coefs.real, model.coefs.imag])
@@ -72,13 +79,7 @@ def maximise(
     value = log_posterior(data, model, smoothness)
     if value == -np.inf:
         return None
-    precision = np.concatenate(
-        [
-            _coef_precision(model, max(smoothness, 1e-8)),
-            model.base.prior_precision,
-            np.full_like(model.log_odds, _LOG_ODDS_PRECISION),
-        ]
-    )
+    precision = _nominal_precision(model, smoothness)
     damping, converged = 0.0, False
     for _ in range(max_steps):
         gradient, hessian = data.derivatives(model)
@@ -110,9 +111,13 @@ def maximise(
             model = model.moved(step)
         value += gain
 
-    # Clipping the data's information at zero stops a flat ridge from passing for evidence.
+    # The Hessian will not do for Laplace's method. Along the curved ridge where the base and the
+    # series trade off, it can be nearly singular, which would pass for evidence.
     root = np.sqrt(precision)
-    information, axes = np.linalg.eigh(-hessian / np.outer(root, root))
+    whitened = data.information(model) / np.outer(root, root)
+    if not np.isfinite(whitened).all():
+        return None
+    information, axes = np.linalg.eigh(whitened)
     information = np.maximum(information, 0.0)
     others = precision[2 * model.num_freqs :]
     occam = np.log(2 * np.pi / others).sum() / 2 - np.log1p(information).sum() / 2

@@ -102,7 +102,8 @@ class Posterior:
 
     def _invert(self, cdf: "_Cdf", at_mass: np.ndarray, q: float, mean: np.ndarray) -> np.ndarray:
         support, point = self._support, self._rows.point_mass_at or 0.0
-        origin, before = 0.0, cdf.at(np.full(len(mean), support.link(np.array(point))))
+        origin = np.zeros(len(mean))
+        before = cdf.at(np.full(len(mean), support.link(np.array(point))))
         if support.kind == "circle":
             antipode = support.link(mean + support.width / 2)
             origin = cdf.at(antipode)

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 
 from numpyro_fourier.density.fits import inputs
 from numpyro_fourier.density.fits.bases import candidate_bases
-from numpyro_fourier.density.fits.layout import Layout, stable_range, survey
+from numpyro_fourier.density.fits.layout import Layout, locate, stable_range, survey
 from numpyro_fourier.density.fits.likelihood import Likelihood
 from numpyro_fourier.density.fits.marginals import Rows, build_kernel, distinct_rows
 from numpyro_fourier.density.fits.model import Model
@@ -67,6 +67,27 @@ class PriorFit(Fit):
             ``mean``, ``sd``, ``lfsr``, ``point_mass_prob``, ``log_marginal`` and ``quantile(q)``,
             each with one entry for each row.
         """
+        return Posterior(self._model, self._edges, *self._rows(data, covariates))
+
+    def _unshrunk(self, data: Any, *covariates: Any) -> np.ndarray:
+        """Each row's own maximum-likelihood estimate: maybe an end of the support, or NaN."""
+        rows, index = self._rows(data, covariates)
+        support, estimates = self._likelihood.support, np.empty(len(rows))
+        for block, part in rows.blocks(self._edges):
+            left, peak, right = locate(part.log_likelihood, part.hints, support, 1e-6)
+            ends = np.array([support.link_range]).repeat(len(part), axis=0)
+            at_ends = part.log_likelihood(np.arange(len(part)), np.column_stack([ends, peak]))
+            # A row that never falls far on one side may still peak before the end.
+            rises = np.isnan([left, right]) & (at_ends[:, :2] > at_ends[:, 2:] - 1e-6).T
+            rises |= np.isnan([left, right]) & np.isinf(at_ends[:, :2]).T
+            estimates[block] = np.select(
+                [rises.all(axis=0), *(rises & (support.kind != "circle"))],
+                [np.nan, support.low, support.high],
+                support.unlink(peak),
+            )
+        return estimates[index]
+
+    def _rows(self, data: Any, covariates: tuple[Any, ...]) -> tuple[Rows, np.ndarray]:
         if len(covariates) != len(self._row_shapes) - 1:
             raise TypeError(
                 f"The prior was fitted with {len(self._row_shapes) - 1} covariates, but "
@@ -79,8 +100,7 @@ class PriorFit(Fit):
                 f"The rows of the data and covariates have shapes {shapes}, but had "
                 f"{self._row_shapes} in the fit. The first axis must run over rows."
             )
-        rows, index = distinct_rows(self._likelihood, columns, self._point_mass_at)
-        return Posterior(self._model, self._edges, rows, index)
+        return distinct_rows(self._likelihood, columns, self._point_mass_at)
 
     def _summary(self) -> dict[str, str]:
         if self._point_mass_at is None:

@@ -153,12 +153,12 @@ def most_central(fits: list[Optimum]) -> list[Optimum]:
     that its rivals doubt. The central one is the best bet for predicting new data.
     """
     close = [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _HOPELESS]
-    base = fits[0].model.resized(0)
+    leader = fits[0].model
     size = 8 * max(fit.model.num_freqs for fit in close) + 128
-    t = base.quantiles((np.arange(size) + 0.5) / size)
+    t = leader.base.quantiles((np.arange(size) + 0.5) / size, leader.params)
     reach = (t[-1] - t[0]) * np.geomspace(0.005, 100, 100)
     t = np.concatenate([t[0] - reach[::-1], t, t[-1] + reach])
-    t = np.clip(t, *base.base.support.link_range)
+    t = np.clip(t, *leader.base.support.link_range)
     log_densities = np.array([fit.model.log_density(t) for fit in close])
     average = np.exp([f.log_evidence - fits[0].log_evidence for f in close]) @ np.exp(log_densities)
     # The floor keeps a rival's remotest tail from deciding the matter alone.

@@ -1,0 +1,224 @@
+"""Pictures of a density, and of how a fitted prior shrinks estimates."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from numpyro_fourier.density.fits.inputs import as_vector
+from numpyro_fourier.density.fits.prior import PriorFit
+from numpyro_fourier.density.fits.results import Fit
+from numpyro_fourier.density.fits.samples import rounding_step
+from numpyro_fourier.density.fits.supports import Support
+from numpyro_fourier.plots.canvas import BLUE, GREY, VERMILION, column_name, pyplot
+
+_POINTS = 800
+_LEVELS = np.linspace(0.001, 0.999, 201)
+_SIZE = (6.4, 4.0)
+
+
+@dataclass(frozen=True)
+class _Curve:
+    """A density on a grid. ``height`` is its largest value over the bulk of its mass."""
+
+    grid: np.ndarray
+    density: np.ndarray
+    height: float
+    support: Support
+
+
+def _support_of(distribution: dist.Distribution) -> Support:
+    bounds: Any = distribution.support
+    low = float(getattr(bounds, "lower_bound", -np.inf))
+    high = float(getattr(bounds, "upper_bound", np.inf))
+    circular = getattr(distribution, "is_circular", False) or bounds is dist.constraints.circular
+    return Support("circle" if circular else "interval", low, high)
+
+
+def _curve(source: Any, data: np.ndarray | None) -> _Curve:
+    if isinstance(source, Fit):
+        # Fits evaluate themselves in float64, so this works for data that float32 cannot hold.
+        model, support = source._model, source._model.base.support
+        quantiles = support.unlink(model.quantiles(_LEVELS))
+
+        def log_density(u: np.ndarray) -> np.ndarray:
+            t = support.link(u)
+            return model.log_density(t) - support.log_jacobian(t)
+
+    else:
+        support, log_density = _support_of(source), jax.jit(source.log_prob)
+        draws = jax.jit(lambda key: source.sample(key, (20_000,)))(jax.random.key(0))
+        quantiles = np.quantile(np.asarray(draws, float), _LEVELS)
+
+    if support.kind == "circle":
+        grid = np.linspace(support.low, support.high, _POINTS)
+    else:
+        low, high = quantiles[[0, -1]]
+        if data is not None:
+            low, high = min(low, data.min()), max(high, data.max())
+        # Heavy tails would squeeze all that matters into a sliver.
+        first, last = quantiles[[10, -11]]
+        low, high = max(low, first - (last - first)), min(high, last + (last - first))
+        margin = 0.04 * (high - low)
+        low, high = max(low - margin, support.low), min(high + margin, support.high)
+        even = low + (high - low) * (np.arange(_POINTS) + 0.5) / _POINTS
+        grid = np.union1d(even, quantiles[(quantiles > even[0]) & (quantiles < even[-1])])
+    density = np.exp(np.asarray(log_density(grid), float))
+    # A density may be infinite at an end of its support, so the very ends do not set the height.
+    return _Curve(grid, density, density[10:-10].max(), support)
+
+
+def _histogram(data: np.ndarray, curve: _Curve) -> tuple[np.ndarray, np.ndarray]:
+    """Heights and edges. Bins hold whole rounding steps, or some would catch more than others."""
+    circle = curve.support.kind == "circle"
+    data = curve.support.link(data) if circle else data
+    low, high = curve.grid[[0, -1]]
+    values, counts = np.unique(data, return_counts=True)
+    step = rounding_step(values, counts) if len(values) > 1 else 0.0
+    number = int(np.clip(2 * np.sqrt(len(data)), 8, 36 if circle else 60))
+    width = (high - low) / number
+    if step > width / 50:
+        width = step * max(round(width / step), 1)
+        anchor = values[counts.argmax()] - step / 2
+        low = anchor - width * np.ceil((anchor - low) / width)
+    if circle:
+        edges = np.linspace(low, low + curve.support.width, round(curve.support.width / width) + 1)
+        data = low + np.mod(data - low, curve.support.width)
+    else:
+        edges = np.clip(np.arange(low, high + width, width), curve.support.low, curve.support.high)
+        edges = np.unique(edges)
+    return np.histogram(data, edges)[0] / (len(data) * np.diff(edges)), edges
+
+
+def _label_circle(ax: Any, support: Support) -> None:
+    """Radians run anticlockwise from the right. Any other unit reads like a clock or a compass."""
+    radians = np.isclose(support.width, 2 * np.pi)
+    count = 4 if radians else next((n for n in (8, 6, 7, 5) if support.width % n == 0), 4)
+    values = support.link(support.width * np.arange(count) / count)
+    if radians:
+        labels = ["0", "π/2", "π", "−π/2" if values[-1] < 0 else "3π/2"]
+    else:
+        labels = [f"{value:.4g}" for value in values]
+        ax.set_theta_zero_location("N")
+        ax.set_theta_direction(-1)
+    ax.set_xticks(2 * np.pi * np.arange(count) / count, labels)
+    ax.yaxis.set_major_locator(pyplot().MaxNLocator(4, prune="lower"))
+    ax.tick_params(axis="y", labelsize="small")
+
+
+def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) -> Any:
+    """Draw a density, with a fit's 95% band and a histogram of the data.
+
+    A density on the circle gets polar axes. A prior's point mass is marked with its probability,
+    and the curve and band are scaled to the probability that remains. Very long tails are cut off.
+
+    Args:
+        fit_or_distribution: The result of ``fit_density`` or ``fit_prior``, or any continuous
+            scalar NumPyro distribution.
+        data: Values to show as a histogram. The name of a Series labels the axis.
+        ax: The Matplotlib axes to draw on. ``None`` makes a new figure.
+
+    Returns:
+        The axes.
+    """
+    plt, source = pyplot(), fit_or_distribution
+    if not isinstance(source, Fit | dist.Distribution):
+        raise TypeError(
+            "plot_density takes the result of fit_density or fit_prior, or a NumPyro "
+            f"distribution; got {type(source).__name__}. For a model, use fitted_distribution."
+        )
+    if isinstance(source, dist.Distribution) and (source.shape() or source.is_discrete):
+        raise ValueError(
+            "plot_density draws one continuous scalar distribution; got a "
+            f"{type(source).__name__} of shape {source.shape()}. Draw a batch one at a time."
+        )
+    values = None if data is None else as_vector(data, "data")
+    curve = _curve(source, values)
+    if ax is None:
+        projection = "polar" if curve.support.kind == "circle" else None
+        ax = plt.figure(figsize=_SIZE, layout="constrained").add_subplot(projection=projection)
+    polar = ax.name == "polar"
+    if polar and curve.support.kind != "circle":
+        raise ValueError("Polar axes suit only a density on the circle. Pass ordinary axes.")
+    # Earlier drawings on the same axes stay in view.
+    earlier = ax.get_ylim()[1] if ax.has_data() else 0.0
+    unit = 2 * np.pi / curve.support.width if polar else 1.0
+    prior = isinstance(source, PriorFit)
+    share = 1 - source.point_mass_prob if prior else 1.0
+    height = share * curve.height
+
+    if values is not None:
+        heights, edges = _histogram(values, curve)
+        widths = unit * np.diff(edges)
+        ax.bar(unit * edges[:-1], heights, widths, align="edge", color=GREY, lw=0, label="data")
+        height = max(height, heights.max())
+    if isinstance(source, Fit):
+        lower, upper = (share * limit for limit in source.band(curve.grid))
+        band = {"color": BLUE, "alpha": 0.25, "lw": 0, "zorder": 1.5, "label": "95% band"}
+        ax.fill_between(unit * curve.grid, lower, upper, **band)
+        height = max(height, min(upper[10:-10].max(), 1.5 * height))
+    label = "fitted prior" if prior else "fit" if isinstance(source, Fit) else "density"
+    ax.plot(unit * curve.grid, share * curve.density, color=BLUE, lw=1.8, label=label)
+    if prior and source.point_mass_at is not None:
+        label = f"point mass, probability {source.point_mass_prob:.2f}"
+        ax.axvline(unit * source.point_mass_at, color=VERMILION, ls="--", label=label)
+
+    ax.set_ylim(0, max(1.08 * height, earlier))
+    name = column_name(data, "latent value" if prior else "value")
+    if polar:
+        _label_circle(ax, curve.support)
+        ax.set_xlabel(name)
+        ax.set_ylabel("density (radius)", labelpad=30)
+        ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1.05, 1.0))
+    else:
+        ax.set(xlabel=name, ylabel="density")
+        ax.legend(edgecolor="none")
+    return ax
+
+
+def plot_shrinkage(fit: PriorFit, data: Any, *covariates: Any, ax: Any = None) -> Any:
+    """Draw each row's posterior mean against the estimate from that row alone.
+
+    Points far from the diagonal were shrunk most. Colour shows the posterior standard deviation.
+    A row whose own estimate is infinite is drawn as a triangle at the edge, and one that says
+    nothing about its latent is left out.
+
+    Args:
+        fit: The result of ``fit_prior``.
+        data: The observations, as for ``fit.posterior``.
+        *covariates: The same covariates as in the fit.
+        ax: The Matplotlib axes to draw on. ``None`` makes a new figure.
+
+    Returns:
+        The axes.
+    """
+    plt = pyplot()
+    if not isinstance(fit, PriorFit):
+        raise TypeError(f"plot_shrinkage takes the result of fit_prior; got {type(fit).__name__}.")
+    posterior, alone = fit.posterior(data, *covariates), fit._unshrunk(data, *covariates)
+    mean, sd, support = posterior.mean, posterior.sd, fit._model.base.support
+    if support.kind == "circle":
+        # The nearest turn, so that a small move across the seam looks small.
+        mean = np.where(np.isnan(alone), mean, alone + support.link(mean - alone))
+    if ax is None:
+        ax = plt.figure(figsize=_SIZE, layout="constrained").add_subplot()
+
+    known = np.concatenate([alone[np.isfinite(alone)], mean])
+    margin = 0.05 * np.ptp(known)
+    left, right = known.min() - margin, known.max() + margin
+    style = {"cmap": "viridis", "vmin": sd.min(), "vmax": sd.max(), "lw": 0, "rasterized": True}
+    finite = np.isfinite(alone)
+    points = ax.scatter(alone[finite], mean[finite], c=sd[finite], s=14, **style)
+    for end, edge, marker in ((-np.inf, left, "<"), (np.inf, right, ">")):
+        if (rows := alone == end).any():
+            label = f"own estimate is {'−' * (end < 0)}∞"
+            x = np.full(rows.sum(), edge)
+            ax.scatter(x, mean[rows], c=sd[rows], s=28, marker=marker, label=label, **style)
+    middle = float(np.median(mean))
+    ax.axline((middle, middle), slope=1, color="0.35", ls="--", lw=1, label="no shrinkage")
+    ax.figure.colorbar(points, ax=ax, label="posterior standard deviation")
+    ax.set(xlabel="estimate from the row alone", ylabel="posterior mean")
+    ax.legend(frameon=False, loc="lower right")
+    return ax

@@ -1,0 +1,65 @@
+"""The fits' hand-written derivatives and bases, against differences and NumPyro."""
+
+import jax
+import numpy as np
+import pytest
+
+from numpyro_fourier.density.fits.bases import Frame, candidate_bases
+from numpyro_fourier.density.fits.model import Model
+from numpyro_fourier.density.fits.observations import Kernel, Points
+from numpyro_fourier.density.fits.samples import as_cells
+from numpyro_fourier.density.fits.supports import parse_support
+
+BASES = [
+    base
+    for support in ("real", "positive", (-2, 3), "circle")
+    for base in candidate_bases(parse_support(support, None), Frame(0.3, 1.4), 4, latent=False)
+]
+each_base = pytest.mark.parametrize("base", BASES, ids=lambda b: f"{b.support.kind} {b.name}")
+
+
+def random_model(base, point_mass=False, size=0.2):
+    rng = np.random.default_rng(0)
+    coefs = size * (rng.normal(size=3) + 1j * rng.normal(size=3))
+    return Model(base, 0.5 * rng.normal(size=base.size), coefs, rng.normal(size=int(point_mass)))
+
+
+@each_base
+@pytest.mark.parametrize("kind", ["points", "cells", "kernel"])
+def test_derivatives_match_differences(base, kind):
+    rng, model = np.random.default_rng(1), random_model(base, kind == "kernel")
+    t = base.quantiles(np.linspace(0.05, 0.95, 12), model.params)
+    if kind == "points":
+        data = Points(t, rng.random(12))
+    elif kind == "cells":
+        data = as_cells(base.support.unlink(t), 1 + rng.random(12), 0.01, base.support)
+    else:
+        data = Kernel(t, 1 + rng.random((5, 13)), np.array([1.0, 2.0, 1.0, 3.0, -7.0]))
+    gradient, hessian = data.derivatives(model)
+    pairs = [(model.moved(step), model.moved(-step)) for step in 1e-5 * np.eye(len(gradient))]
+    first = [data.log_likelihood(up) - data.log_likelihood(down) for up, down in pairs]
+    second = [data.derivatives(up)[0] - data.derivatives(down)[0] for up, down in pairs]
+    np.testing.assert_allclose(gradient, np.array(first) / 2e-5, atol=1e-5)
+    np.testing.assert_allclose(hessian, np.array(second) / 2e-5, atol=2e-3)
+
+
+@each_base
+def test_numpyro_twin_is_the_same_distribution(base, x64):
+    params, q = random_model(base).params, np.linspace(0.01, 0.99, 9)
+    t, twin = base.quantiles(q, params), base.to_numpyro(params)
+    cdf, log_density = base.evaluate(t, params)
+    evaluate = jax.jit(lambda u: (twin.cdf(u), twin.log_prob(u)))
+    twin_cdf, twin_log_density = evaluate(base.support.unlink(t))
+    np.testing.assert_allclose([cdf, twin_cdf], [q, q], atol=1e-12)
+    np.testing.assert_allclose(twin_log_density + base.support.log_jacobian(t), log_density)
+
+
+def test_reflecting_roots_keeps_the_density_and_lowers_the_penalty():
+    model, t = random_model(BASES[0], size=1.5), np.linspace(-3, 3, 20)
+    reflected = model.minimum_phase()
+    np.testing.assert_allclose(reflected.log_density(t), model.log_density(t), atol=1e-10)
+    assert np.abs(np.roots(reflected.series[::-1])).min() > 1
+    assert (
+        np.arange(4) ** 2 @ np.abs(reflected.series) ** 2
+        < np.arange(4) ** 2 @ np.abs(model.series) ** 2
+    )
