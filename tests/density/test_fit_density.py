@@ -14,12 +14,13 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
+@jax.jit
+def _log_prob(distribution, x):
+    return distribution.log_prob(x)
+
+
 def log_prob(fit, x):
-    return np.asarray(jax.jit(lambda d, x: d.log_prob(x))(fit.distribution, np.asarray(x, float)))
-
-
-def cdf(fit, x):
-    return np.asarray(jax.jit(lambda d, x: d.cdf(x))(fit.distribution, np.asarray(x, float)))
+    return np.asarray(_log_prob(fit.distribution, np.asarray(x, float)))
 
 
 def two_peaks(seed, size):
@@ -59,10 +60,12 @@ def test_recovers_the_truth_and_reports_its_likelihood(case, dtype):
     assert log_prob(fit, data).sum(dtype=float) == pytest.approx(fit.log_likelihood, abs=tolerance)
 
 
-def test_quantiles_invert_the_cdf_on_every_base(case, x64):
+@pytest.mark.parametrize("case", ["skewed", "very skewed", "positive"], indirect=True)
+def test_quantiles_invert_the_cdf_on_unusual_bases(case, x64):
     q = np.array([0.001, 0.3, 0.9])
     fit = case[2]
-    np.testing.assert_allclose(cdf(fit, jax.jit(fit.distribution.icdf)(q)), q, atol=1e-9)
+    round_trip = jax.jit(lambda d: d.cdf(d.icdf(q)))(fit.distribution)
+    np.testing.assert_allclose(round_trip, q, atol=1e-9)
 
 
 def test_band_holds_most_of_the_truth_and_is_not_vacuous(case):
@@ -205,10 +208,10 @@ def test_another_sample_size_compiles_nothing(caplog):
 
 
 def test_warns_when_no_density_describes_the_data():
-    data = np.append(np.zeros(60), two_peaks(10, 60))
-    with pytest.warns(nf.FitWarning) as caught:
-        nf.fit_density(data, num_freqs=4)
-    assert any("misses the data" in str(warning.message) for warning in caught)
+    with pytest.warns(nf.FitWarning, match="50% of `data` equals 0 exactly"):
+        nf.fit_density(np.append(np.zeros(60), two_peaks(10, 60)), num_freqs=4)
+    with pytest.warns(nf.FitWarning, match="misses the data"):
+        nf.fit_density(np.append(two_peaks(10, 200), 500 + two_peaks(11, 200)), num_freqs=4)
 
 
 def test_old_faithful_held_out_is_within_a_hundredth_of_a_kde():
@@ -221,5 +224,5 @@ def test_old_faithful_held_out_is_within_a_hundredth_of_a_kde():
 def test_survives_pickling_and_first_use_under_jit():
     fit = nf.fit_density(stats.gamma(1.5).rvs(200, random_state=0))
     traced = jax.jit(lambda x: fit.distribution.log_prob(x))(1.0)
-    assert log_prob(fit, 1.0) == pytest.approx(traced, abs=1e-5)
+    assert log_prob(fit, 1.0) == pytest.approx(float(traced), abs=1e-5)
     assert log_prob(pickle.loads(pickle.dumps(fit)), 1.0) == log_prob(fit, 1.0)

@@ -256,7 +256,10 @@ class Base:
             tilt = OddsTransform(float(np.exp(loc)))
             return dist.TransformedDistribution(dist.Uniform(0.0, 1.0), [tilt, stretch])
         if self.shape == "weibull":
-            return dist.Weibull(float(np.exp(loc)), 1 / scale)
+            # Built from a logistic, unlike NumPyro's, it has a quantile function and exact tails.
+            size = transforms.AffineTransform(0.0, float(np.exp(loc)), domain=constraints.positive)
+            steps = [transforms.SoftplusTransform(), transforms.PowerTransform(scale), size]
+            return dist.TransformedDistribution(dist.Logistic(0.0, 1.0), steps)
         family = dist.Normal if self.shape == "normal" else dist.Logistic
         if self.size == 3:
             warp = [SkewTransform(float(params[2])), transforms.AffineTransform(loc, scale)]

@@ -85,7 +85,9 @@ def fit_density(
     counts = np.bincount(index, counts)
 
     # Relative weights say nothing about ties, so repeats are then counted by rows.
-    step = samples.rounding_step(values, counts if factor == 1 else np.bincount(index))
+    repeats = counts if factor == 1 else np.bincount(index)
+    _check_for_atom(values, repeats)
+    step = samples.rounding_step(values, repeats)
     penalty = None if smoothness is None else smoothness * factor
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
@@ -132,6 +134,16 @@ def _select(
     return [polish(data, fits[0]), *fits[1:]]
 
 
+def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> None:
+    """Warn of one value that is far commoner than rounding could make it."""
+    second, first = np.partition(counts, -2)[-2:]
+    if first > max(10 * second, 0.05 * counts.sum()):
+        inputs.warn(
+            f"{first / counts.sum():.0%} of `data` equals {values[counts.argmax()]:.10g} exactly, "
+            "which no density can describe. Count those rows apart and fit the rest."
+        )
+
+
 def _check_agreement(model: Model, values: np.ndarray, counts: np.ndarray, step: float) -> None:
     """Warn if the fitted cdf misses the data's by more than chance or rounding explains."""
     support, total = model.base.support, counts.sum()
@@ -149,7 +161,7 @@ def _check_agreement(model: Model, values: np.ndarray, counts: np.ndarray, step:
     if distance > max(0.03, 1.7 / np.sqrt(total)):
         inputs.warn(
             f"The fit misses the data: its cdf is off by {distance:.2f} near "
-            f"{values[miss.argmax()]:.6g}. The cause may be a value shared by many rows, clusters "
-            "far apart for their width, or a `num_freqs` or `smoothness` that you fixed. "
+            f"{values[miss.argmax()]:.6g}. The cause may be spikes, clusters far apart for their "
+            "width, or a `num_freqs` or `smoothness` that you fixed. "
             "Fit such parts of the data separately, or transform them."
         )

@@ -20,6 +20,8 @@ _ROUGHEST, _SMOOTHEST = -12, 5
 _NEARLY_FLAT = 3
 # Evidence levels off as the series grows, and this prior settles such ties for the shorter.
 _COST_OF_DOUBLING = 0.2
+# The smoothest level stands for all those beyond it, so a ripple has to earn its place.
+_FLAT_BONUS = 0.5
 # A base this many nats behind the best, and no longer catching up, is dropped.
 _HOPELESS = 4.0
 
@@ -43,7 +45,8 @@ class _Path:
         if (size, level) not in self.fits and _ROUGHEST <= level <= _SMOOTHEST:
             smoothness = 4 * 3.0**level if self.smoothness is None else self.smoothness
             if fit := maximise(self.data, start.resized(size), smoothness):
-                log_evidence = fit.log_evidence - _COST_OF_DOUBLING * np.log2(size)
+                log_prior = _FLAT_BONUS * (level == _SMOOTHEST) - _COST_OF_DOUBLING * np.log2(size)
+                log_evidence = fit.log_evidence + log_prior
                 self.fits[size, level] = replace(fit, log_evidence=log_evidence)
         return self.fits[size, level].log_evidence if (size, level) in self.fits else -np.inf
 
@@ -58,6 +61,8 @@ class _Path:
         best = self._fit(size, level, start)
         if self.smoothness is not None or best == -np.inf:
             return
+        if level == 1 and start is self.start:
+            self._fit(size, _SMOOTHEST, start)
         first = level
         for direction in (-1, 1):
             while True:
@@ -160,10 +165,13 @@ def most_central(fits: list[Optimum]) -> list[Optimum]:
     t = np.concatenate([t[0] - reach[::-1], t, t[-1] + reach])
     t = np.clip(t, *leader.base.support.link_range)
     log_densities = np.array([fit.model.log_density(t) for fit in close])
-    average = np.exp([f.log_evidence - fits[0].log_evidence for f in close]) @ np.exp(log_densities)
+    weights = np.exp([fit.log_evidence - fits[0].log_evidence for fit in close])
+    average = weights @ np.exp(log_densities) / weights.sum()
     # The floor keeps a rival's remotest tail from deciding the matter alone.
     losses = np.clip(np.log(average) - log_densities, -50, 50)
-    index = int(np.argmin(np.nan_to_num(losses) @ (average * np.gradient(t))))
+    divergences = np.nan_to_num(losses) @ (average * np.gradient(t))
+    # Among near ties, the one with most evidence, which is the first.
+    index = int(np.argmax(divergences <= divergences.min() + 0.25 * abs(divergences.min())))
     return [fits[index], *fits[:index], *fits[index + 1 :]]
 
 
