@@ -1,9 +1,11 @@
 """Pointwise credible bands, from a Laplace approximation to each fit that the search tried."""
 
 import numpy as np
+from scipy.special import softmax
 
 from numpyro_fourier.density.fits.model import Expansion
 from numpyro_fourier.density.fits.optimum import Optimum
+from numpyro_fourier.density.fits.threads import one_blas_thread
 
 _DRAWS = 4000
 _BLOCK = 256
@@ -11,8 +13,7 @@ _BLOCK = 256
 
 def _shares(fits: list[Optimum]) -> np.ndarray:
     """Divide the draws among the fits in proportion to their evidence."""
-    weights = np.exp([fit.log_evidence - fits[0].log_evidence for fit in fits])
-    return np.round(_DRAWS * weights / weights.sum()).astype(int)
+    return np.round(_DRAWS * softmax([fit.log_evidence for fit in fits])).astype(int)
 
 
 def _draws(fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -30,6 +31,7 @@ def _draws(fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndar
 
 
 @np.errstate(all="ignore")
+@one_blas_thread()
 def credible_band(
     fits: list[Optimum], grid: np.ndarray, prob: float
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from numpyro_fourier.density.fits.model import Model
 from numpyro_fourier.density.fits.optimum import Optimum
 from numpyro_fourier.density.fits.results import Fit
 from numpyro_fourier.density.fits.selection import (
+    FLAT,
     MAX_CHOSEN_FREQS,
     fit_base,
     most_central,
@@ -18,15 +19,17 @@ from numpyro_fourier.density.fits.selection import (
     search,
 )
 from numpyro_fourier.density.fits.supports import Support, parse_support
+from numpyro_fourier.density.fits.threads import one_blas_thread
 
-# Fewer distinct values than this cannot inform a skew and a tail weight.
-_MIN_FOR_SHAPE = 15
+# Fewer values than these cannot inform the series, or a skew and a tail weight.
+_MIN_FOR_SERIES, _MIN_FOR_SHAPE = 5, 15
 
 
 class DensityFit(Fit):
     """The result of :func:`fit_density`."""
 
 
+@one_blas_thread()
 def fit_density(
     data: Any,
     *,
@@ -89,6 +92,8 @@ def fit_density(
     _check_for_atom(values, repeats)
     step = samples.rounding_step(values, repeats)
     penalty = None if smoothness is None else smoothness * factor
+    if smoothness is None and counts.sum() * factor < _MIN_FOR_SERIES:
+        penalty = FLAT
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
     model, t = fits[0].model, domain.link(values)

@@ -20,7 +20,9 @@ class FitWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a ``FitWarning`` that points at the user's own line."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("numpyro_fourier.", "numpy.")):
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("numpyro_fourier.", "numpy.", "contextlib")
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 

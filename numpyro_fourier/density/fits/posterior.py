@@ -9,6 +9,7 @@ from numpyro_fourier.density.fits.inputs import finite_array, warn
 from numpyro_fourier.density.fits.marginals import Rows, combine
 from numpyro_fourier.density.fits.model import Model
 from numpyro_fourier.density.fits.quadrature import TO_LEGENDRE, Panels
+from numpyro_fourier.density.fits.threads import one_blas_thread
 
 _TOLERANCE = 1e-6
 _TO_ANTIDERIVATIVE = legendre.legint(TO_LEGENDRE, lbnd=-1)
@@ -30,6 +31,7 @@ class Posterior:
         log_marginal: The log density of each row, with its latent integrated out.
     """
 
+    @one_blas_thread()
     def __init__(self, model: Model, edges: np.ndarray, rows: Rows, index: np.ndarray) -> None:
         self._model, self._rows, self._index = model, rows, index
         self._support = support = model.base.support
@@ -80,6 +82,7 @@ class Posterior:
         lfsr = np.minimum(expect(negative, point <= 0), expect(~negative, point >= 0))
         return np.stack([mean, sd, np.minimum(lfsr, 1.0), at_mass, log_marginal, panels.error])
 
+    @one_blas_thread()
     def quantile(self, q: Any) -> np.ndarray:
         """Posterior quantiles, such as ``quantile([0.025, 0.975])`` for 95% intervals.
 

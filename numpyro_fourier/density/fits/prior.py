@@ -1,6 +1,7 @@
 """Empirical Bayes in one call: the distribution of a latent that is seen only through noise."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpyro_fourier.density.fits.quadrature import refine_mesh
 from numpyro_fourier.density.fits.results import Fit
 from numpyro_fourier.density.fits.selection import fit_base, polish, promising_starts, search
 from numpyro_fourier.density.fits.supports import Support, parse_support
+from numpyro_fourier.density.fits.threads import one_blas_thread
 
 _MAX_SURVEYED = 1000
 _MAX_MESHES = 4
@@ -108,6 +110,7 @@ class PriorFit(Fit):
         return {**super()._summary(), "point_mass_prob": f"{self.point_mass_prob:.3f}"}
 
 
+@one_blas_thread()
 def fit_prior(
     likelihood: Callable[..., dist.Distribution],
     data: Any,
@@ -264,7 +267,9 @@ def _select(
         if finer is None:
             fits = search(kernel, starts, num_freqs, smoothness)
             if smoothness is None:
-                fits[0] = polish(kernel, fits[0], fits[0].smoothness / _UNDERSMOOTHING)
+                rougher = polish(kernel, fits[0], fits[0].smoothness / _UNDERSMOOTHING)
+                # It is the estimate, but no part of the posterior from which bands are drawn.
+                fits.insert(0, replace(rougher, log_evidence=-np.inf))
             finer = outgrown([fits[0].model])
         if finer is None:
             break
