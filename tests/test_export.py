@@ -24,7 +24,7 @@ def model(group, y):
     with numpyro.plate("school", 5):
         with handlers.scope(prefix="level"):
             u = numpyro.sample("u", dist.Normal(mu, 2))
-        numpyro.deterministic("school", 2 * u)  # named like its plate
+        numpyro.deterministic("twice", 2 * u)
     with numpyro.plate("pupil", 40), handlers.mask(mask=PRESENT):
         numpyro.sample("y", dist.Normal(u[group], 1), obs=y)
 
@@ -36,18 +36,19 @@ def export(model, *args, **options):
 
 @pytest.fixture(scope="module")
 def idata():
-    return export(model, GROUP, Y, coords={"school": list("abcde")})
+    return export(model, GROUP, Y, coords={"school": list("abcde")}, dims={"y": ["y"]})
 
 
 def test_the_groups_hold_what_they_should(idata):
     u = idata.posterior["level.u"]
-    assert u.sizes == {"chain": 4, "draw": 250, "school_dim": 5}
-    assert list(u["school_dim"].values) == list("abcde")
-    np.testing.assert_allclose(idata.posterior["school"], 2 * u)
+    assert u.sizes == {"chain": 4, "draw": 250, "school": 5}
+    assert list(u["school"].values) == list("abcde")
+    np.testing.assert_allclose(idata.posterior["twice"], 2 * u)
     assert list(idata.log_likelihood.data_vars) == list(idata.observed_data.data_vars) == ["y"]
     expected = stats.norm.logpdf(Y, u.values[..., GROUP])[..., PRESENT]
     np.testing.assert_allclose(idata.log_likelihood["y"], expected, atol=1e-4)
     np.testing.assert_allclose(idata.observed_data["y"], Y, rtol=1e-6)
+    assert idata.observed_data["y"].dims == ("y_dim",)  # or the variable would vanish
     noise = idata.posterior_predictive["y"].values - u.values[..., GROUP]
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     assert idata.constant_data["mu"] == 0 and 0.5 < idata.sample_stats["acceptance_rate"].mean() < 1

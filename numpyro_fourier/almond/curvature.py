@@ -57,12 +57,16 @@ def measure(
     num_latent = dim if dense and count else 0
 
     def gradients(x: jax.Array, z: jax.Array) -> tuple:
-        def total(x: jax.Array) -> tuple:
-            parts = target.parts(params_at(x), z)
+        # Both are taken in both arguments, so that forward mode meets no untouched custom_vjp.
+        def total(pair: tuple) -> tuple:
+            parts = target.parts(params_at(pair[0]), pair[1])
             return parts.total, parts
 
-        score, parts = target.gradient(total)(x) if len(x) else (x, total(x)[1])
-        slope = target.value_and_slope(params_at(x), z)[1] if count else z
+        def units(pair: tuple) -> tuple:
+            return total(pair)[1].units.sum(), None
+
+        (score, _), parts = target.gradient(total)((x, z))
+        slope = target.gradient(units)((x, z))[0][1] if count else z
         return (score, slope, parts.terms), parts.weights
 
     def product(direction: jax.Array) -> tuple:

@@ -73,6 +73,11 @@ class Reader(handlers.substitute):
                 msg["is_observed"] = True  # a value that the model substitutes is as fixed as data
         super().process_message(msg)
 
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "param" and msg["name"] not in self.params:
+            # Traced, as in a fit, so that a bad initial value is reported with its site's name.
+            msg["value"] = jax.tree.map(lambda x: x + jnp.zeros(()), msg["value"])
+
     def _value(self, site: Message) -> Any:
         name = site["name"]
         if site["type"] == "param":

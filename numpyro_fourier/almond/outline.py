@@ -109,6 +109,10 @@ def _site(site: Message, reader: Reader) -> Site:
     elif site["is_observed"] or not fn.support.is_discrete:
         kind = "observed"
         value_shape = site["value"].shape[: site["value"].ndim - fn.event_dim]
+        for frame in site["cond_indep_stack"]:
+            single = len(value_shape) >= -frame.dim and value_shape[frame.dim] == 1 < frame.size
+            if single and frame.name in reader.plates:
+                raise ValueError(f"site '{name}' has one row for all of them")
         if np.prod(shape) > max(np.prod(value_shape), np.prod(fn.batch_shape)):
             raise Refused(
                 f"The data of site '{name}' have shape {value_shape} and its distribution has "

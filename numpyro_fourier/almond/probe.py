@@ -35,19 +35,24 @@ def log_probs(
 
 @compiled
 def _terms(
-    call: Call, constraints: Params, theta: Params, z: Params, dz: Params, key: Any, *, outline: Any
+    call: Call,
+    constraints: Params,
+    theta: Params,
+    z: Params,
+    dz: Params,
+    key: Any,
+    *,
+    outline: Any,
+    forward: bool,
 ) -> tuple[Params, Params]:
     def terms(z: Params) -> Params:
         return log_probs(call, constraints, theta, z, outline, key=key, masked_jacobians=False)
 
-    try:
+    if forward:
         return jax.jvp(terms, (z,), (dz,))
-    except TypeError as error:
-        if "custom_vjp" not in str(error):
-            raise
-    # Such a model has no forward mode. The transpose of its reverse mode gives the same tangents.
+    # Reverse mode twice gives the same tangents.
     values, pullback = jax.vjp(terms, z)
-    return values, jax.linear_transpose(pullback, values)((dz,))[0]
+    return values, jax.vjp(pullback, values)[1]((dz,))[0]
 
 
 @compiled
@@ -72,7 +77,15 @@ class Prober:
         z = {name: np.asarray(x, self.dtype) for name, x in z.items()}
         dz = {n: np.asarray((dz or {}).get(n, np.zeros_like(x)), self.dtype) for n, x in z.items()}
         key = np.array([0, seed], np.uint32)
-        found = _terms(self.call, self.constraints, theta, z, dz, key, outline=self.outline)
+        inputs = (self.call, self.constraints, theta, z, dz, key)
+        cache, mode = self.call.model.cache, "has forward mode"
+        try:
+            found = _terms(*inputs, outline=self.outline, forward=cache.get(mode, True))
+        except TypeError as error:
+            if "custom_vjp" not in str(error):
+                raise
+            cache[mode] = False
+            found = _terms(*inputs, outline=self.outline, forward=False)
         return jax.device_get(found)
 
     def noise(self) -> Arrays:

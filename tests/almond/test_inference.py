@@ -80,7 +80,8 @@ def test_data_as_users_hold_it(almond):
     for held in (x.tolist(), series, series.to_frame(), series.astype("Float64"), jnp.asarray(x)):
         assert fit(almond, held, steps=5).params == expected
     for held in (x.astype(np.int8), series.astype("Int64")):
-        assert fit(almond, held, steps=5).params == pytest.approx(expected, rel=1e-5)
+        found = fit(almond, held, steps=5).params
+        np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), rtol=1e-5)
 
 
 def test_posterior_and_likelihood_on_new_data(almond):

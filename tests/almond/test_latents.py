@@ -210,3 +210,19 @@ def test_a_model_without_reverse_mode():
 
     result = fit(nf.ALMOND(model), x, steps=200, forward_mode_differentiation=True)
     assert abs(result.params["mu"] - x.mean() / 2) < 0.1 * np.sqrt(2 / 30) / 2
+
+
+def test_a_model_without_forward_mode():
+    x = np.random.default_rng(7).normal(3, 2, 30)
+    double = jax.custom_vjp(lambda u: 2 * u)
+    double.defvjp(lambda u: (2 * u, None), lambda _, g: (2 * g,))
+
+    def model(x):
+        mu = numpyro.param("mu", 0.0)
+        with numpyro.plate("units", 30):
+            u = numpyro.sample("u", dist.Normal(0, 1))
+            numpyro.sample("x", dist.Normal(double(mu) + double(u), 1), obs=x)
+
+    result = fit(nf.ALMOND(model), x, steps=200)
+    assert num_units(result.state) == 30
+    assert abs(result.params["mu"] - x.mean() / 2) < 0.1 * np.sqrt(5 / 30) / 2

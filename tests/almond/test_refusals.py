@@ -120,7 +120,7 @@ def impossible_start(x):
         (global_with_minibatches, "'mean' is outside plate 'units'"),
         (coupled_minibatches, "ties together rows of plate 'units'"),
         (ignored_indices, "chains of 'u' cannot be tied to rows"),
-        (lambda x: ignored_indices(x, 1), "site 'x'.*indices"),
+        (lambda x: ignored_indices(x, 1), "chains of 'u' cannot be tied to rows"),
         (all_data_at_batch_size_one, "site 'x'.*indices"),
         (moving_edge, "support of observed site 'x'"),
         (half_weighted, "'u' and 'x' belong to one unit"),

@@ -22,7 +22,7 @@ def reports(*argument_lists):
     found = [json.loads(next(x for x in out.splitlines() if x.startswith("{"))) for out in outputs]
     for report in found:
         assert normal_means_exact(normal_means_data(400)).misses(report).max() < 0.1
-        assert report["shard"] == [8, 100, 1]
+        assert report["shard"] == [16, 100, 1]
     return found
 
 

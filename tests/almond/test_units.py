@@ -13,19 +13,10 @@ from tests.almond.models import KEY, num_units
 ORDER = np.array([1, 0, 3, 2, 5, 4])
 
 
-@jax.custom_vjp
-def reverse_only(u):
-    return u
-
-
-reverse_only.defvjp(lambda u: (u, None), lambda _, g: (g,))
-
-
 @pytest.mark.parametrize(
     ("mean", "expected"),
     [
         (lambda u: u, 6),
-        (reverse_only, 6),
         (lambda u: jnp.eye(6) @ u, 6),
         (lambda u: u[ORDER], 3),
         (lambda u: u - u.mean(), 1),
