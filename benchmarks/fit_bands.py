@@ -39,7 +39,7 @@ def report(name: str, problem: Problem, fits: list) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=40)
+    parser.add_argument("--replicates", type=int, default=30)
     seeds = range(5000, 5000 + parser.parse_args().replicates)
     for name, (problem, support) in DENSITIES.items():
         for size in (100, 1000):
