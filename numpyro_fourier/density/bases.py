@@ -38,6 +38,10 @@ def locate(base: dist.Distribution, value: Array) -> Position:
     # A family's cdf may have an infinite slope at a closed end.
     regular = inside & (isinstance(family, dist.Uniform) | ((low < pulled) & (pulled < high)))
 
+    if not isinstance(family, dist.Uniform | dist.Normal | dist.Logistic):
+        # So may its formulas overflow, as Gumbel's do, far beyond any mass.
+        regular &= lax.stop_gradient(family.log_prob(pulled)) > -jnp.inf
+
     # Masking a result afterwards would not stop NaN in its gradient, so swap the input first.
     anchor = supports.push(steps, supports.interior_point(family, pulled))
     anchor = lax.stop_gradient(anchor)

@@ -78,9 +78,9 @@ def fourier_param(
 
 def _sample_smoothness(name: str) -> Array:
     """Draw a log-normal smoothness, as a step between two normal variables."""
-    # The density's zeros are singularities of the log posterior, and NUTS at its default step
-    # size lands on one every few thousand draws. A shared offset leaves the prior as it is, but
-    # forms a narrow ridge to which NUTS adapts with steps short enough to avoid them.
+    # Sampled as one variable, it makes NUTS at its defaults diverge every few thousand draws. A
+    # shared offset leaves the prior as it is, but forms a narrow ridge; NUTS adapts to that with
+    # shorter steps, and diverges far less often (see benchmarks/old_faithful.py).
     offset = sites.global_sample(f"{name}_smoothness_offset", dist.Normal(0.0, _OFFSET_SD))
     shifted = sites.global_sample(f"{name}_smoothness_shifted", dist.Normal(offset, _LOG_SD))
     smoothness = DEFAULT_SMOOTHNESS * jnp.exp(shifted - offset)

@@ -92,7 +92,9 @@ class Truncated(Continuous):
             ("high", high, self.high, self._bounded[1], jnp.minimum, np.inf),
         ):
             new = _bound(new, name, open_end)
-            ends.append((old if bounded else None) if new is None else tighter(new, old))
+            ends.append(
+                (old if bounded else None) if new is None else tighter(self._wrap(new), old)
+            )
         if all(end is not None for end in ends):
             inputs.check_order(ends[0], ends[1])
         return Truncated(self.base_dist, *ends, validate_args=self._validate_args)
@@ -145,6 +147,18 @@ class Truncated(Continuous):
         return special.both_tails(smaller - special.log_add(zero, smaller), upper)
 
     def _log_between(self, low: Array, high: Array) -> Array:
+        period = self.base_dist.period
+        if period is None:
+            return self._log_overlap(low, high)
+        # An arc that crosses the seam can meet this one twice.
+        finite, start = jnp.isfinite(low) & jnp.isfinite(high), self._wrap(low)
+        length = jnp.minimum(jnp.where(finite, high - low, 0), period)
+        stop = jnp.where(finite, start + length, self._wrap(high))
+        starts = jnp.stack([start, jnp.full_like(start, -jnp.inf)])
+        stops = jnp.stack([stop, jnp.where(finite, stop - period, -jnp.inf)])
+        return special.log_add(*self._log_overlap(starts, stops))
+
+    def _log_overlap(self, low: Array, high: Array) -> Array:
         low, high = self._clip(low), self._clip(high)
         log_mass = self.base_dist._log_between(low, high) - self._log_total()
         return jnp.where(low < high, jnp.where(log_mass > 0, 0, log_mass), -jnp.inf)

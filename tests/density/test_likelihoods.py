@@ -97,7 +97,11 @@ def test_arcs_and_sectors_cross_the_seam():
     north = np.logaddexp(exact.log_mass(315, 360), exact.log_mass(0, 45))
     expected = [north, *(exact.log_mass(start, start + 90) for start in (45, 135, 225))]
     assert_allclose(compass.binned([-45, 45, 135, 225, 315]).logits, expected, atol=1e-5)
-    found = compass.truncated(315.0, 45.0).log_prob([350.0, -10.0, 10.0])
+    arc = compass.truncated(315.0, 45.0)
+    masses = np.exp(arc.log_mass([-45, 0, 20], [0, 360, 340]) + north)
+    west, east = (np.exp(exact.log_mass(*ends)) for ends in ((315, 340), (20, 45)))
+    assert_allclose(masses, [1 - exact.cdf(315), np.exp(north), west + east], atol=1e-5)
+    found = arc.log_prob([350.0, -10.0, 10.0])
     assert_allclose(found, exact.logpdf([350, 350, 10]) - north, atol=1e-5)
 
 
