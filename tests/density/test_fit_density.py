@@ -170,6 +170,12 @@ def test_rounded_data_give_the_unrounded_density(size):
     assert error < 0.6 / np.sqrt(size) + 1e-3
 
 
+def test_rounding_to_significant_digits_makes_no_spikes():
+    data = [float(f"{x:.2g}") for x in np.random.default_rng(0).lognormal(0, 1, 3000)]
+    fit, grid = nf.fit_density(data, support="positive"), np.linspace(0.2, 4, 381)
+    assert np.abs(log_prob(fit, grid) - stats.lognorm.logpdf(grid, 1)).max() < 0.15
+
+
 def test_rounded_percentages_may_touch_both_ends(dtype):
     truth = stats.beta(1.5, 0.8, scale=100)
     data = np.append(np.round(truth.rvs(1500, random_state=np.random.default_rng(0))), 0)

@@ -92,7 +92,7 @@ def fit_density(
     _check_for_atom(values, repeats)
     step = samples.rounding_step(values, repeats)
     penalty = None if smoothness is None else smoothness * factor
-    if smoothness is None and counts.sum() * factor < _MIN_FOR_SERIES:
+    if smoothness is None and counts.sum() * factor < _MIN_FOR_SERIES and domain.kind != "circle":
         penalty = FLAT
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
@@ -154,8 +154,8 @@ def _check_agreement(model: Model, values: np.ndarray, counts: np.ndarray, step:
     support, total = model.base.support, counts.sum()
     above = np.cumsum(counts) / total
     index = np.unique(np.searchsorted(above, np.linspace(0, above[-1], 500)))
+    lower, upper = (end[index] for end in samples.cell_ends(values, counts, step))
     values, above, share = values[index], above[index], counts[index] / total
-    lower, upper = values - step / 2, values + step / 2
     if support.kind != "circle":
         lower, upper = support.link(lower), support.link(upper)
     # On the circle the cdf runs on past both ends, from an origin that is arbitrary.

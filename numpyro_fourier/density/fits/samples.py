@@ -32,14 +32,30 @@ def rounding_step(values: np.ndarray, counts: np.ndarray) -> float:
     return nearest[order[np.searchsorted(np.cumsum(repeats[order]), repeats.sum() * 0.499)]]
 
 
+def cell_ends(values: np.ndarray, counts: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """The interval that was rounded to each value.
+
+    Where the values are well filled, their own gaps replace ``step``, since rounding to
+    significant digits is coarser for large values. A lone long gap is just empty space.
+    """
+    gaps = np.diff(values)
+    beside = np.pad(gaps, 1)
+    local = np.minimum(gaps, np.maximum(np.maximum(beside[:-2], beside[2:]), step))
+    fewer, more = np.sort([counts[:-1], counts[1:]], axis=0)
+    widths = np.where((more >= 4) & (20 * fewer >= more), local, step)
+    widths = np.where(more < 4, np.minimum(gaps, step), widths) * (step > 0)
+    widths = np.pad(widths, 1, mode="edge")
+    return values - widths[:-1] / 2, values + widths[1:] / 2
+
+
 def as_cells(
     values: np.ndarray, counts: np.ndarray, step: float, support: Support
 ) -> Cells | Points:
-    """Each value stands for the interval of width ``step`` that was rounded to it."""
+    """Each value stands for the interval that was rounded to it."""
     if len(values) > _MAX_CELLS:
         # The cells are then far narrower than any feature of the series.
         return Points(support.link(values), counts)
-    lower, upper = values - step / 2, values + step / 2
+    lower, upper = cell_ends(values, counts, step)
     if support.kind != "circle":
         lower, upper = np.maximum(lower, support.low), np.minimum(upper, support.high)
     # The series varies fastest where the data are densest, so those cells get the most nodes.
