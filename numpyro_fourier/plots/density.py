@@ -145,8 +145,8 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
     # Earlier drawings on the same axes stay in view.
     earlier = ax.get_ylim()[1] if ax.has_data() else 0.0
     unit = 2 * np.pi / curve.support.width if polar else 1.0
-    prior = isinstance(source, PriorFit)
-    share = 1 - source.point_mass_prob if prior else 1.0
+    prior = source if isinstance(source, PriorFit) else None
+    share = 1 - prior.point_mass_prob if prior else 1.0
     height = share * curve.height
 
     if values is not None:
@@ -161,9 +161,9 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
         height = max(height, min(upper[10:-10].max(), 1.5 * height))
     label = "fitted prior" if prior else "fit" if isinstance(source, Fit) else "density"
     ax.plot(unit * curve.grid, share * curve.density, color=BLUE, lw=1.8, label=label)
-    if prior and source.point_mass_at is not None:
-        label = f"point mass, probability {source.point_mass_prob:.2f}"
-        ax.axvline(unit * source.point_mass_at, color=VERMILION, ls="--", label=label)
+    if prior and prior.point_mass_at is not None:
+        label = f"point mass, probability {prior.point_mass_prob:.2f}"
+        ax.axvline(unit * prior.point_mass_at, color=VERMILION, ls="--", label=label)
 
     ax.set_ylim(0, max(1.08 * height, earlier))
     name = column_name(data, "latent value" if prior else "value")

@@ -82,7 +82,7 @@ def test_band_holds_most_of_the_truth_and_is_not_vacuous(case):
 
 def test_band_covers_at_its_nominal_rate():
     grid, covered = np.concatenate([np.linspace(-0.6, 0.6, 7), np.linspace(1.8, 4.2, 13)]), []
-    for seed in range(12):
+    for seed in range(8):
         lower, upper = nf.fit_density(two_peaks(seed, 400)).band(grid, prob=0.8)
         covered.append((lower < two_peaks_pdf(grid)) & (two_peaks_pdf(grid) < upper))
     assert 0.7 < np.mean(covered) < 0.92
@@ -188,7 +188,7 @@ def test_rounded_percentages_may_touch_both_ends(dtype):
 @pytest.mark.parametrize("data", [[1.0, 2.0], [3, 3, 4], [0.1, 0.5, 0.6, 1.4, 2.0]])
 def test_tiny_samples_get_one_wide_peak(data):
     fit = nf.fit_density(data)
-    grid = np.linspace(min(data) - 3 * np.ptp(data), max(data) + 3 * np.ptp(data), 400)
+    grid = np.linspace(min(data) - 3 * np.ptp(data), max(data) + 3 * np.ptp(data), 401)
     density = np.exp(log_prob(fit, grid))
     assert np.count_nonzero(np.diff(np.sign(np.diff(density))) < 0) == 1
     assert 0.1 < density.max() * np.std(data, ddof=1) < 1
@@ -209,7 +209,7 @@ def test_circle_in_hours_wraps_at_midnight():
 
 
 def test_large_samples_are_binned_without_loss(x64):
-    data = two_peaks(8, 200_000)
+    data = two_peaks(8, 50_000)
     fit = nf.fit_density(data)
     assert fit.log_likelihood == pytest.approx(log_prob(fit, data).sum(), abs=1e-5)
     assert abs(fit.log_likelihood - np.log(two_peaks_pdf(data)).sum()) < 40

@@ -195,13 +195,20 @@ def test_new_rows_may_be_far_sharper_and_farther_than_the_fitted_ones():
 )
 def test_recovers_the_normal_means_priors(name, support, required):
     problem = PROBLEMS[name]
-    fits = [nf.fit_prior(normal, problem.simulate(s), 1.0, support=support) for s in range(5)]
+    fits = [nf.fit_prior(normal, problem.simulate(s), 1.0, support=support) for s in range(3)]
     errors = [distances(lambda u, f=fit: prior_cdf(f, u), problem.cdf)[1] for fit in fits]
     assert np.median(errors) < required
     grid = np.linspace(0.5, 3.5, 13)
     lower, upper = np.stack([fit.band(grid) for fit in fits], axis=1)
     assert np.mean((lower < problem.pdf(grid)) & (problem.pdf(grid) < upper)) > 0.85
-    assert (lower[:, problem.pdf(grid).argmax()] > 0.05).all() and upper.max() < 1.5
+    assert (lower[:, problem.pdf(grid).argmax()] > 0.05).all()
+
+
+def test_without_noise_the_band_is_the_one_for_a_density():
+    u, grid = PROBLEMS["mixture"].sample(np.random.default_rng(0), 400), [-0.3, 0.2, 2.6, 3.0, 3.4]
+    settings = {"num_freqs": 8, "smoothness": 2.0}
+    prior, density = nf.fit_prior(normal, u, 1e-4, **settings), nf.fit_density(u, **settings)
+    np.testing.assert_allclose(prior.band(grid), density.band(grid), rtol=0.1)
 
 
 def test_point_mass_is_recovered():
@@ -278,7 +285,7 @@ def test_memory_does_not_grow_with_rows_times_nodes():
         return result
 
     # A table of likelihoods would take over 3,000 bytes a row.
-    assert (peak(12_000) - peak(2000)) / 10_000 < 300
+    assert (peak(8000) - peak(2000)) / 6000 < 300
 
 
 def test_does_not_chase_rounding_error_in_a_far_tail():

@@ -10,7 +10,6 @@ from numpyro_fourier.density.fits.model import Model
 from numpyro_fourier.density.fits.optimum import Optimum
 from numpyro_fourier.density.fits.results import Fit
 from numpyro_fourier.density.fits.selection import (
-    FLAT,
     MAX_CHOSEN_FREQS,
     fit_base,
     most_central,
@@ -21,8 +20,8 @@ from numpyro_fourier.density.fits.selection import (
 from numpyro_fourier.density.fits.supports import Support, parse_support
 from numpyro_fourier.density.fits.threads import one_blas_thread
 
-# Fewer values than these cannot inform the series, or a skew and a tail weight.
-_MIN_FOR_SERIES, _MIN_FOR_SHAPE = 5, 15
+# Fewer distinct values than this cannot inform a skew and a tail weight.
+_MIN_FOR_SHAPE = 15
 
 
 class DensityFit(Fit):
@@ -92,8 +91,6 @@ def fit_density(
     _check_for_atom(values, repeats)
     step = samples.rounding_step(values, repeats)
     penalty = None if smoothness is None else smoothness * factor
-    if smoothness is None and counts.sum() * factor < _MIN_FOR_SERIES and domain.kind != "circle":
-        penalty = FLAT
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
     model, t = fits[0].model, domain.link(values)

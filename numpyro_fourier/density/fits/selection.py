@@ -16,7 +16,6 @@ MAX_CHOSEN_FREQS = 128
 _SIZES = (16, 32, 64, MAX_CHOSEN_FREQS)
 # Smoothness is 4 * 3**level. A fixed grid keeps the choice the same in any units.
 _ROUGHEST, _SMOOTHEST = -12, 5
-FLAT = 4 * 3.0**_SMOOTHEST
 # From this level up, the series barely departs from its base.
 _NEARLY_FLAT = 3
 # Evidence levels off as the series grows, and this prior settles such ties for the shorter.
