@@ -83,10 +83,22 @@ def _compile_row(x):
     return Row(work, "the same at N = 16", 2, large / small, large, large, small, at_most=True)
 
 
+def _check_baselines(coefs, x, key):
+    """Make sure that the two sides of each comparison compute the same thing."""
+
+    @jax.jit
+    def both(*args):
+        return [(jnp.exp(f(coefs, x)), g(*args, x.shape)) for f, g in pairs]
+
+    pairs = (log_prob, sample), (summed_log_prob, bisection_sample)
+    np.testing.assert_allclose(*jax.device_get(both(coefs, key)), atol=1e-3)
+
+
 def rows() -> list[Row]:
     """Measure each comparison."""
     coefs, key = _random(0, NUM_FREQS + 1), jax.random.key(0)
     x = jnp.asarray(np.random.default_rng(1).uniform(-1, 1, POINTS), jnp.float32)
+    _check_baselines(coefs, x[:100], key)
     series, bisection = "the summed cosine series", "24-step bisection on the summed cdf"
     in_coefs, in_value = ([gradient(f, i) for f in (log_prob, summed_log_prob)] for i in (0, 1))
     shared, separate = (
