@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_fourier.density.special import reciprocal
+
 
 class _Search(NamedTuple):
     point: Array
@@ -81,8 +83,6 @@ def implicit_root(
 
     def divide_by_slope(linear: Callable[[Array], Array], tangent: Array) -> Array:
         slope = linear(jnp.ones_like(tangent))
-        slope = jnp.where(slope > min_slope, slope, min_slope)
-        size = lax.stop_gradient(slope)
-        return tangent / size / (slope / size)
+        return tangent * reciprocal(jnp.where(slope > min_slope, slope, min_slope))
 
     return lax.custom_root(residual, like, lambda *_: solve(), divide_by_slope)

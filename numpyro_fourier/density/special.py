@@ -7,6 +7,7 @@ a base with learned shapes could not use them. Both also underflow in the tails.
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,13 +25,27 @@ def log1mexp(x: Array) -> Array:
     return jnp.where(zero, -jnp.inf, jnp.where(near, log_positive(rest), far))
 
 
+@jax.custom_jvp
+def reciprocal(x: Array) -> Array:
+    """Return ``1 / x``. The usual derivative squares ``x``, which underflows long before it."""
+    return 1 / x
+
+
+reciprocal.defjvps(lambda tangent, result, _: -(tangent * result) * result)
+
+
+@jax.custom_jvp
+def _log(x: Array) -> Array:
+    return jnp.log(x)
+
+
+_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
+
+
 def log_positive(x: Array) -> Array:
     """Return ``log(x)``, or ``-inf`` with zero derivative where ``x`` is not positive."""
     vanishes = x < jnp.finfo(x.dtype).tiny
-    x = jnp.where(vanishes, 1, x)
-    # The plain second derivative squares x, which underflows long before x does.
-    size = lax.stop_gradient(x)
-    return jnp.where(vanishes, -jnp.inf, jnp.log(size) + jnp.log(x / size))
+    return jnp.where(vanishes, -jnp.inf, _log(jnp.where(vanishes, 1, x)))
 
 
 def log_add(a: Array, b: Array) -> Array:
