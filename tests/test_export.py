@@ -82,10 +82,13 @@ def test_no_latents_give_no_posterior_and_no_penalty():
         shape = nf.fourier_param("shape", 2, dist.Normal(0, 2))
         with numpyro.plate("rows", len(y)):
             numpyro.sample("y", shape, obs=y)
+            numpyro.sample("flat", dist.ImproperUniform(dist.constraints.real, (), ()), obs=y)
 
-    idata = export(density, Y, num_samples=3)
+    with pytest.warns(UserWarning, match="'flat' cannot be sampled"):
+        idata = export(density, Y, num_samples=3)
+    assert list(idata.posterior_predictive.data_vars) == ["y"]
     assert not hasattr(idata, "posterior")
-    assert list(idata.log_likelihood.data_vars) == ["y"]
+    assert set(idata.log_likelihood.data_vars) == {"y", "flat"}
     found = idata.constant_data["log_marginal_likelihood"]
     assert found.dims == ("rows",)
     np.testing.assert_allclose(found, stats.norm.logpdf(Y, 0, 2), atol=1e-4)

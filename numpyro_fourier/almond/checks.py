@@ -138,15 +138,25 @@ def check_start(prober: Prober, z: Arrays, term_units: Arrays, layout: Layout) -
 def _check_weights(outline: Outline, weights: Arrays, term_units: Arrays) -> None:
     for counts in weights.values():
         check_counts(counts)
-    counted = next((site.name for site in outline.latents if site.weighted), None)
-    if counted is None:
+    counted = [site.name for site in outline.latents if site.weighted]
+    if outline.discrete and outline.discrete[0].weighted:
+        first = outline.discrete[0]
+        for site in outline.sites:
+            inside = site.weighted and set(dict(site.plates)) >= set(dict(first.plates))
+            if inside and not (weights[site.name] == weights[first.name]).all():
+                raise Refused(
+                    f"Sites '{first.name}' and '{site.name}' have different frequency weights. Put "
+                    "a discrete latent and its data under one frequency_weights."
+                )
+    if not counted:
         return
     of_unit = np.ones(max(unit.max() for unit in term_units.values()) + 1)
-    of_unit[term_units[counted]] = weights[counted]
+    for name in counted:
+        of_unit[term_units[name]] = weights[name]
     for name, unit in term_units.items():
         if ((weights.get(name, 1.0) != of_unit[unit]) & (unit >= 0)).any():
             raise Refused(
-                f"Sites '{counted}' and '{name}' belong to one unit, whose elements have different "
+                f"Sites '{counted[0]}' and '{name}' belong to one unit, whose elements have different "
                 "frequency weights. Weights on a latent need independent units, with all of a "
                 "unit's sites under the same frequency_weights."
             )

@@ -68,6 +68,12 @@ def summed_terms(model: Callable, outline: Outline) -> tuple[dict[str, Term], Pa
     plates = frozenset(name for site in involved for name, _ in site.plates) - kept
     dims = {name: axis - len(first.shape) for name, axis in first.plates if name in kept}
     like = terms[first.name].log_prob
+    counted = [site for site in outline.discrete if site.weighted]
+    if counted and not (first.weighted and set(dict(first.plates)) == kept):
+        raise Refused(
+            f"Discrete latent '{counted[0].name}' has frequency weights, but its plate does not "
+            "hold every discrete latent. Put them all in that plate, or repeat the rows."
+        )
 
     def sum_out(log_probs: Params) -> jax.Array:
         factors = [

@@ -20,8 +20,9 @@ from numpyro_fourier.almond.arguments import compiled
 from numpyro_fourier.almond.chains import Tuning
 from numpyro_fourier.almond.curvature import mapped
 from numpyro_fourier.almond.kernels import MALA, Particles, colour
-from numpyro_fourier.almond.posterior import Block, ConvergenceWarning, Posterior
+from numpyro_fourier.almond.posterior import Block, Posterior
 from numpyro_fourier.almond.sites import Params
+from numpyro_fourier.almond.state import ConvergenceWarning
 from numpyro_fourier.almond.target import Target, standard_normal
 
 _WORK = 4e8  # numbers to evaluate before settling for the error reached
@@ -256,7 +257,9 @@ def marginal_likelihood(posterior: Posterior, goal: float = 0.02) -> MarginalLik
             return MarginalLikelihood(value, 0.0, np.hstack([[], *map(np.ravel, terms.values())]))
         rows = 0.0
         for site in sites:
-            kept = [axis for name, axis in site.plates if name in shared] + [0] * site.scanned
+            kept = [axis for name, axis in site.plates if name in shared] + [0] * all(
+                s.scanned for s in sites
+            )
             others = tuple(axis for axis in range(len(site.shape)) if axis not in kept)
             rows = rows + terms[site.name].sum(others)
         return MarginalLikelihood(value, 0.0, np.ravel(rows))

@@ -10,6 +10,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from numpyro_fourier.density.sites import global_param, global_sample
+
 
 def _initial_weights(latent_dim: int, hidden: Sequence[int], dim: int) -> dict[str, Any]:
     """A linear map plus a residual of zero, so that the prior starts as a normal."""
@@ -28,6 +30,23 @@ def _initial_weights(latent_dim: int, hidden: Sequence[int], dim: int) -> dict[s
     return jax.tree.map(lambda x: jnp.asarray(x, float), weights)
 
 
+def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    # A product with one row or column fuses with its neighbours only if written out.
+    return jnp.sum(x[..., None] * matrix, axis=-2) if 1 in matrix.shape else x @ matrix
+
+
+def _departure(weights: dict[str, Any]) -> jax.Array:
+    """The price in nats of leaving the normal at all, and for each hidden unit used.
+
+    Logarithms make it nearly a fixed charge: noise cannot pay it, and a real feature is hardly
+    shrunk. The inner weights decay too, or they would grow in place of the outer ones.
+    """
+    squares = jnp.mean(weights["residual"] ** 2, axis=1)
+    at_all, units = jnp.log1p(squares.sum() / 0.05**2), jnp.log1p(squares / 0.1**2)
+    inner = sum(jnp.sum(layer["weight"] ** 2) for layer in weights["layers"])
+    return at_all + 0.3 * units.sum() + 0.05 * inner
+
+
 def implicit_prior(
     name: str,
     dim: int | None = None,
@@ -36,6 +55,7 @@ def implicit_prior(
     hidden: int | Sequence[int] = (16,),
     init_loc: Any = 0.0,
     init_scale: Any = 1.0,
+    penalty: float = 1.0,
 ) -> jax.Array:
     """A latent ``u = h(z)``, where z is standard normal and the network h is learned.
 
@@ -51,6 +71,8 @@ def implicit_prior(
         init_loc: The mean at which the prior starts.
         init_scale: The standard deviation at which it starts. The network works in these units,
             so give the rough location and size of u if those are far from 0 and 1.
+        penalty: Multiplies a penalty of a few nats on departures from the normal. With 0, as in
+            the paper, a long fit drifts towards a spiky prior.
 
     Returns:
         u, with the plate's shape followed by ``dim``.
@@ -64,13 +86,20 @@ def implicit_prior(
     if not isinstance(init_scale, jax.core.Tracer) and not (np.asarray(init_scale) > 0).all():
         raise ValueError(f"implicit_prior: `init_scale` must be positive, not {init_scale}.")
 
-    weights = numpyro.param(f"{name}$params", _initial_weights(inputs, hidden, outputs))
+    if not isinstance(penalty, jax.core.Tracer) and not 0 <= penalty < np.inf:
+        raise ValueError(f"implicit_prior: `penalty` must be zero or positive, not {penalty}.")
+
+    weights = global_param(f"{name}$params", _initial_weights(inputs, hidden, outputs))
     z = numpyro.sample(f"{name}_z", dist.Normal(jnp.zeros(inputs), 1.0).to_event(1))
-    u = z @ weights["linear"] + weights["offset"]
+    u = _product(z, weights["linear"]) + weights["offset"]
     if hidden:
         features = z
         for layer in weights["layers"]:
-            features = jnp.tanh(features @ layer["weight"] + layer["bias"])
-        u = u + features @ weights["residual"]
+            features = jax.nn.squareplus(_product(features, layer["weight"]) + layer["bias"], 1)
+        # In units of the linear part, so that the penalty is free of the units of u.
+        size = jnp.sqrt(jnp.sum(weights["linear"] ** 2, axis=0))
+        u = u + _product(features, weights["residual"] * size)
+        cost = dist.Unit(-penalty * _departure(weights))
+        global_sample(f"{name}_penalty", cost, jnp.zeros(0), is_auxiliary=True, is_penalty=True)
     u = u[..., 0] if dim is None else u
     return numpyro.deterministic(name, jnp.asarray(init_loc) + jnp.asarray(init_scale) * u)

@@ -17,9 +17,9 @@ from numpyro_fourier.almond.arguments import Call, Model, bind, compiled, finger
 from numpyro_fourier.almond.evidence import MarginalLikelihood, marginal_likelihood
 from numpyro_fourier.almond.kernels import MALA, Kernel
 from numpyro_fourier.almond.outline import describe_for_fitting
-from numpyro_fourier.almond.posterior import ConvergenceWarning, Posterior, latent_values
+from numpyro_fourier.almond.posterior import Posterior, latent_values
 from numpyro_fourier.almond.sites import Params, constrain
-from numpyro_fourier.almond.state import ALMONDRunResult, ALMONDState
+from numpyro_fourier.almond.state import ALMONDRunResult, ALMONDState, ConvergenceWarning
 from numpyro_fourier.almond.step import Settings, advance
 from numpyro_fourier.almond.summary import Summary, summarise
 from numpyro_fourier.almond.target import Target
@@ -143,6 +143,8 @@ class ALMOND:
         no reverse mode is recognised.
         """
         target, state = self._resume(state, self._bind(args, kwargs))
+        if target.outline.latents:
+            state = replace(state, recent=start.watch_for_batches(target.call, state.recent))
         out = advance(target, state, 1, True, settings=self._settings)
         return out.state, out.losses[0]
 

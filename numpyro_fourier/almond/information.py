@@ -141,6 +141,15 @@ class Estimator:
         matrix = hessian.information.astype(float)
         gradient = np.asarray(_gradient(target, theta, basis, z[0]), float)
         scale = self._scale(hessian, np.diag(matrix))
+        still = Transport(z[0], *jnp.zeros((2, self.size, *z.shape[1:])))
+
+        def differences(steps: np.ndarray) -> np.ndarray:
+            return -np.asarray(_differences(*self.at, jnp.asarray(steps / scale), still, z)[1][0])
+
+        # A kink, as in median regression, has curvature only on average over a range.
+        kinked = np.abs(np.diag(differences(np.full(self.size, 0.3)) - matrix)) > 0.1 * scale**2
+        if kinked.any():
+            matrix = differences(np.where(kinked, 1.5 * target.size ** (1 / 6), 0.1)).astype(float)
         return Information((matrix + matrix.T)[None] / 2, gradient[None], scale)
 
     def _transport(self) -> tuple[Transport, np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """The one place that runs a model under handlers and reads its trace."""
 
 import inspect
+import warnings
 import zlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -24,7 +25,8 @@ _RECORD = "$almond:"
 class Reader(handlers.substitute):
     """Gives a model its params, its latents (held in unconstrained space) and its minibatch.
 
-    Latents named in ``draw`` (None: all) are drawn from their prior instead. With ``rows=None``
+    Latents named in ``draw`` (None: all) are drawn from their prior instead, as are the elements
+    marked in ``unread``. With ``rows=None``
     a subsampling plate is run at full size. ``records`` collects each latent's unconstrained value
     and log Jacobian.
     """
@@ -38,14 +40,15 @@ class Reader(handlers.substitute):
         draw: Collection[str] | None = (),
         key: jax.Array | None = None,
         constrained: bool = False,
+        unread: Params | None = None,
     ) -> None:
         self.params, self.latents, self.rows, self.draw = params, latents, rows, draw
-        self.constrained = constrained
+        self.constrained, self.unread = constrained, unread or {}
         self.key = jax.random.key(0) if key is None else key
         self.plates: dict[str, Batching] = {}
         self.records: dict[str, Any] = {}
         self.undrawable: set[str] = set()
-        self.reverse = False
+        self.reverse = self.nested = False
         # NumPyro asks for a key whenever it builds a module, used or not.
         super().__init__(handlers.seed(call, self.key), substitute_fn=self._value)
 
@@ -59,7 +62,7 @@ class Reader(handlers.substitute):
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "control_flow":
             given = inspect.signature(msg["fn"]).bind_partial(*msg["args"]).arguments
-            self.reverse = given.get("reverse", False)
+            self.reverse, self.nested = given.get("reverse", False), True
         elif msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
             size, batch_size = msg["args"]
             self.plates[msg["name"]] = Batching(msg["name"], size, batch_size)
@@ -74,7 +77,9 @@ class Reader(handlers.substitute):
         super().process_message(msg)
 
     def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] == "param" and msg["name"] not in self.params:
+        if msg["type"] == "control_flow":
+            self.nested = False
+        elif msg["type"] == "param" and msg["name"] not in self.params:
             # Traced, as in a fit, so that a bad initial value is reported with its site's name.
             msg["value"] = jax.tree.map(lambda x: x + jnp.zeros(()), msg["value"])
 
@@ -98,20 +103,25 @@ class Reader(handlers.substitute):
         if self.draw is None or name in self.draw:
             z = self._draw(site, transform, time)
         else:
-            z = self.latents[name]
-            if time is not None:
-                z = z[len(z) - 1 - time if self.reverse else time]
+            z = self._now(self.latents[name], time)
             z = transform.inv(z) if self.constrained else z
+            if name in self.unread:
+                z = jnp.where(
+                    self._now(self.unread[name], time), self._draw(site, transform, time), z
+                )
         value = transform(z)
         log_det = transform.log_abs_det_jacobian(z, value)
         batch_shape = jnp.shape(value)[: jnp.ndim(value) - fn.event_dim]
         log_det = dist.util.sum_rightmost(log_det, fn.event_dim - transform.codomain.event_dim)
         record = (z, jnp.broadcast_to(log_det, batch_shape))
-        if time is None:
-            self.records[name] = record
-        else:  # only sites get out of a scan
+        if self.nested:  # only sites get out of scan and cond
             numpyro.deterministic(_RECORD + name, record)
+        else:
+            self.records[name] = record
         return value
+
+    def _now(self, series: jax.Array, time: jax.Array | None) -> jax.Array:
+        return series if time is None else series[len(series) - 1 - time if self.reverse else time]
 
     def _draw(self, site: Message, transform: Any, time: jax.Array | None) -> jax.Array:
         key = jax.random.fold_in(self.key, zlib.crc32(site["name"].encode()))
@@ -214,15 +224,16 @@ def read(
 
 
 def site_values(
-    call: Call, outline: Outline, params: Params, latents: Params, key: jax.Array
+    call: Call, outline: Outline, params: Params, latents: Params, unread: Params, key: jax.Array
 ) -> dict[str, Message]:
     """The full-size trace at these latents, with discrete latents drawn from their posterior."""
-    model: Callable = Reader(call, params, latents, None)
+    key, discrete_key = jax.random.split(key)
+    model: Callable = Reader(call, params, latents, None, key=key, unread=unread)
     if outline.discrete:
         from numpyro_fourier.almond.enumeration import draw_discrete
 
-        values = draw_discrete(model, outline, key)
-        model = handlers.substitute(Reader(call, params, latents, None), data=values)
+        values = draw_discrete(Reader(call, params, latents, None), outline, discrete_key)
+        model = handlers.substitute(model, data=values)
     trace = handlers.trace(model).get_trace()
     return {name: site for name, site in trace.items() if _RECORD not in name}
 
@@ -230,6 +241,7 @@ def site_values(
 def predict(call: Call, outline: Outline, params: Params, values: Params, key: jax.Array) -> Params:
     """Fresh data at every observed site, given the latents' constrained ``values``."""
     observed = [site.name for site in outline.sites if site.kind == "observed"]
+    skipped: list[str] = []
 
     def fresh(site: Message) -> jax.Array | None:
         if site["type"] != "sample" or site["name"] not in observed:
@@ -238,12 +250,22 @@ def predict(call: Call, outline: Outline, params: Params, values: Params, key: j
         batch_shape = jnp.shape(site["value"])[: jnp.ndim(site["value"]) - fn.event_dim]
         fn = fn.expand(jnp.broadcast_shapes(fn.batch_shape, batch_shape))
         site_key = jax.random.fold_in(key, observed.index(site["name"]))
-        return fn.sample(jax.random.fold_in(site_key, site["infer"].get("_scan_current_index", 0)))
+        site_key = jax.random.fold_in(site_key, site["infer"].get("_scan_current_index", 0))
+        try:
+            return fn.sample(site_key)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            skipped.append(site["name"])
+            warnings.warn(
+                f"Site '{site['name']}' cannot be sampled ({error!r}), so it has no posterior "
+                "predictive draws.",
+                stacklevel=1,
+            )
+            return None
 
     model = handlers.substitute(handlers.substitute(call, data=values), substitute_fn=fresh)
     reader = Reader(model, params, {}, None)
     trace = handlers.trace(reader).get_trace()
-    return {name: trace[name]["value"] for name in observed}
+    return {name: trace[name]["value"] for name in observed if name not in skipped}
 
 
 def observations(trace: dict[str, Message], outline: Outline) -> dict[str, tuple[Any, jax.Array]]:

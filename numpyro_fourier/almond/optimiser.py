@@ -48,15 +48,18 @@ def flatten(theta: Params, names: tuple[str, ...]) -> tuple[jax.Array, Callable[
 
 
 def bounded(constraints: Params, theta: Params, names: tuple[str, ...]) -> jax.Array:
-    """Which coordinates are logarithms or logits, and so are free of the data's units."""
+    """Which coordinates act here as logarithms or logits, and so are free of the data's units."""
     x, params_at = flatten(theta, names)
 
     def value(x: jax.Array) -> jax.Array:
         return flatten(constrain(constraints, params_at(x)), names)[0]
 
     def bends(direction: jax.Array) -> jax.Array:
-        near, far = (jax.jvp(value, (t * direction,), (direction,))[1] for t in (0.0, 1.0))
-        return jnp.any(near != far)
+        below, here, above = (
+            jax.jvp(value, (x + t * direction,), (direction,))[1] for t in (-1, 0, 1)
+        )
+        change = jnp.maximum(jnp.abs(below - here), jnp.abs(above - here)).max(initial=0.0)
+        return change >= 0.1 * jnp.abs(here).max(initial=0.0)
 
     return jax.vmap(bends)(jnp.eye(len(x)))
 

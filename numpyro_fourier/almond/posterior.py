@@ -17,13 +17,9 @@ from numpyro_fourier.almond.kernels import MALA
 from numpyro_fourier.almond.model import site_values
 from numpyro_fourier.almond.outline import describe
 from numpyro_fourier.almond.sites import Params, constrain
-from numpyro_fourier.almond.state import ALMONDState
+from numpyro_fourier.almond.state import ALMONDState, ConvergenceWarning
 from numpyro_fourier.almond.survey import Survey
 from numpyro_fourier.almond.target import Target
-
-
-class ConvergenceWarning(UserWarning):
-    """A result that should not be trusted as it stands. The message says what to do."""
 
 
 class Block(NamedTuple):
@@ -206,7 +202,10 @@ def each_draw(fn: Callable, block: Block, key: jax.Array) -> Any:
 def trace_at(target: Target, theta: Params, z: jax.Array, key: jax.Array) -> tuple[dict, Params]:
     """The model's trace at one draw, and the values of its latent and deterministic sites."""
     outline, params = target.outline, constrain(target.constraints, theta)
-    trace = site_values(target.call, outline, params, target.layout.unpack(z), key)
+    layout = target.layout
+    spare = {} if layout.spare is None else layout.unpack(layout.spare)
+    unread = {site.name: spare[site.name] for site in outline.latents if site.masked and spare}
+    trace = site_values(target.call, outline, params, layout.unpack(z), unread, key)
     hidden = [site.name for site in outline.latents + outline.discrete]
     return trace, {
         name: site["value"]

@@ -6,7 +6,6 @@ as well as the given ones, since a coupling may start at zero.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -69,6 +68,7 @@ class Prober:
         self.call, self.outline, self.constraints, self.theta = call, outline, constraints, theta
         self.rng = np.random.default_rng(0)
         self.dtype = jnp.result_type(float)
+        self._points: list[tuple[Params, Arrays, Arrays]] = []
 
     def terms(
         self, theta: Params, z: Arrays, dz: Arrays | None = None, seed: int = 0
@@ -98,15 +98,32 @@ class Prober:
         drawn = jax.device_get(_draw(self.call, self.constraints, theta, key))
         return {n: np.where(np.isfinite(drawn[n]), drawn[n], x) for n, x in self.noise().items()}
 
-    def points(self) -> Iterator[tuple[Params, Arrays, Arrays]]:
+    def nudged(self, theta: Params, spread: float) -> Params:
+        return jax.tree.map(
+            lambda x: (x + spread * self.rng.standard_normal(x.shape)).astype(x.dtype),
+            jax.device_get(theta),
+        )
+
+    def points(self) -> list[tuple[Params, Arrays, Arrays]]:
         """Params, and two values of the latents, at which to look."""
-        yield self.theta, self.draw(self.theta), self.draw(self.theta)
+        if self._points:
+            return self._points
+
+        def flaws(theta: Params, z: Arrays) -> int:
+            return sum(int((~np.isfinite(x)).sum()) for x in jax.tree.leaves(self.terms(theta, z)))
+
+        z = self.draw(self.theta)
+        self._points = [(self.theta, z, self.draw(self.theta))]
         for spread in (0.3, 1.5):
-            theta = jax.tree.map(
-                lambda x, s=spread: (x + s * self.rng.standard_normal(x.shape)).astype(x.dtype),
-                jax.device_get(self.theta),
-            )
-            yield theta, self.noise(), self.draw(theta)
+            theta = self.nudged(self.theta, spread)
+            self._points.append((theta, self.noise(), self.draw(theta)))
+        # A term that overflows shows nothing, but a tangent sees a coupling however slight.
+        if flaws(*self._points[1][:2]):
+            least, spread = flaws(self.theta, z), 0.01
+            while flaws(theta := self.nudged(self.theta, spread), z) > least and spread > 1e-20:
+                spread /= 30
+            self._points.insert(1, (theta, z, self.draw(theta)))
+        return self._points
 
 
 def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a model and its data to a state: at the start, or when the data change."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpyro_fourier.almond.chains import new_tuning
 from numpyro_fourier.almond.layout import WHOLE, Block, Layout, Structure
 from numpyro_fourier.almond.outline import as_floats, initial_params
 from numpyro_fourier.almond.sites import Outline, Params, constrain, unconstrain
-from numpyro_fourier.almond.state import ALMONDState, new_history
+from numpyro_fourier.almond.state import ALMONDState, ConvergenceWarning, new_history
 from numpyro_fourier.almond.step import Settings
 from numpyro_fourier.almond.survey import Survey
 from numpyro_fourier.almond.target import Target
@@ -131,6 +132,7 @@ def _assemble(
         cursor=zero,
         layout=layout,
         fingerprint=fingerprint(call),
+        recent=jnp.zeros(2, jnp.uint32),
         history=new_history(len(optimiser.flatten(theta, small)[0])),
         small=small,
         data_shapes=_data_shapes(call),
@@ -186,6 +188,24 @@ def resume(call: Call, outline: Outline, state: ALMONDState) -> tuple[Target, AL
         state = _for_new_data(sharding.local(call), outline, sharding.local(state))
     state = sharding.place(state, call)
     return Target(call, outline, state.layout, state.constraints), state
+
+
+@compiled
+def watch_for_batches(call: Call, recent: jax.Array) -> jax.Array:
+    """Warn of a loop that hands each update another batch, as is usual with SVI."""
+    checksum = fingerprint(call)
+    changes = jnp.where(checksum == recent[0], 0, recent[1] + 1)
+    jax.lax.cond(changes == 5, lambda: jax.debug.callback(_warn_of_batches), lambda: None)
+    return jnp.stack([checksum, changes])
+
+
+def _warn_of_batches() -> None:
+    warnings.warn(
+        "Each update is getting different data, so the chains belong to other rows and the fit will "
+        "be biased. Pass the whole data every time, and give the plate a subsample_size.",
+        ConvergenceWarning,
+        stacklevel=1,
+    )
 
 
 def _for_new_data(call: Call, outline: Outline, state: ALMONDState) -> ALMONDState:

@@ -62,6 +62,7 @@ class ALMONDState:
     cursor: jax.Array
     layout: Layout
     fingerprint: jax.Array  # of the data that the layout was found for
+    recent: jax.Array  # that of the last update's data, and how many updates running it changed
     history: History
     small: tuple[str, ...] = field(metadata={"static": True})
     data_shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
@@ -80,6 +81,10 @@ class ALMONDRunResult(NamedTuple):
     params: Params
     state: ALMONDState
     losses: jax.Array
+
+
+class ConvergenceWarning(UserWarning):
+    """A result that should not be trusted as it stands. The message says what to do."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -108,6 +108,11 @@ def _newton_step(
 ) -> tuple[Params, Params, Any, jax.Array]:
     """The default optimiser's step: new params, the gradient, its state, and whether it was cut."""
     names, theta, newton = state.small, state.theta, local.optim_state
+    fresh = newton
+    if target.scale > 1:
+        # Curvature from this batch is correlated with its gradient, which would bias the fit.
+        earlier = _select(state.step > 20, state.optim_state, fresh)
+        newton = newton._replace(inverse=earlier.inverse, trust=earlier.trust)
     share = jnp.clip(newton.trust, 0.0, 1.0)
     score, score_at = optimiser.flatten(sums.score, names)
     # The latents' gradient has mean zero, and cancels the part of the score that is linear in it.
@@ -136,6 +141,8 @@ def _newton_step(
     rounding = 8 * jnp.finfo(shift.dtype).eps * jnp.abs(sums.objective / sums.count)
     fraction = optimiser.backtrack(improvement, -(2 + size / 2) * sums.weight - rounding)
     newton = newton._replace(
+        inverse=fresh.inverse,
+        trust=fresh.trust,
         velocity=jnp.where(fraction < 1, 0.0, newton.velocity),
         travelled=newton.travelled + fraction * carried,
     )

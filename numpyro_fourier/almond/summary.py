@@ -11,8 +11,8 @@ import numpy as np
 from numpyro_fourier.almond.arguments import fingerprint
 from numpyro_fourier.almond.evidence import MarginalLikelihood, marginal_likelihood
 from numpyro_fourier.almond.information import along
-from numpyro_fourier.almond.posterior import ConvergenceWarning, Posterior
-from numpyro_fourier.almond.state import ALMONDState
+from numpyro_fourier.almond.posterior import Posterior
+from numpyro_fourier.almond.state import ALMONDState, ConvergenceWarning
 from numpyro_fourier.almond.uncertainty import Uncertainty, constrained_at
 
 TOLERANCE = 0.2  # standard errors that an estimate may still have to go
@@ -176,7 +176,7 @@ def _unfinished(uncertainty: Uncertainty, step: int) -> str | None:
         reason = "the estimates are not at a maximum"
     elif solution.nuisance_gain > allowed_gain:
         reason = f"the log-likelihood can still rise by about {solution.nuisance_gain:.2g}"
-    elif solution.resolution > 0.5:
+    elif solution.resolution > 0.25:
         return (
             "Convergence cannot be confirmed: the gradient's Monte Carlo error is "
             f"{solution.resolution:.2g} standard errors. Raise num_chains."

@@ -33,10 +33,10 @@ class Survey:
         self.term_units = {site.name: np.full(site.shape, NONE) for site in outline.sites}
         self.num_units, self.dim = 0, 1
         reversible = _is_reversible(self.prober)
+        checks.check_deterministic(self.prober)
         if not outline.latents:
             self.layout = Layout(Structure(0, 1, (), (), True, reversible), {}, {}, None)
             return
-        checks.check_deterministic(self.prober)
         checks.check_supports(self.prober)
         units, self.term_units, self.num_units = find_units(self.prober)
         self._place(units)
@@ -120,34 +120,62 @@ class Survey:
         unit = self.term_units[name].reshape(-1) + 1
         return np.bincount(unit, values.reshape(-1), self.num_units + 1)[1:]
 
-    def _along(self, z: np.ndarray, dz: np.ndarray) -> np.ndarray:
+    def _along(self, z: np.ndarray, dz: np.ndarray, theta: Params | None = None) -> np.ndarray:
         """Each unit's log density and its slope along ``dz``, stacked."""
-        found = self.prober.terms(self.prober.theta, self.unpack(z), self.unpack(dz))
-        with np.errstate(invalid="ignore"):
-            return np.array([sum(self._sum(n, x) for n, x in part.items()) for part in found])
+        theta = self.prober.theta if theta is None else theta
+        found = self.prober.terms(theta, self.unpack(z), self.unpack(dz))
+        return np.array([sum(self._sum(n, x) for n, x in part.items()) for part in found])
 
+    @np.errstate(invalid="ignore", over="ignore")
     def _smooth(self) -> bool:
         """Whether no unit's density jumps or vanishes between draws from the prior.
 
         Bisection follows the half in which the slopes explain less of the change. A smooth
         density leaves nothing unexplained in the end, whereas a jump keeps its size.
         """
-        for _ in range(max(1, min(8, 1000 // self.num_units))):
-            start = self.pack(self.prober.draw(self.prober.theta))
-            line = self.pack(self.prober.draw(self.prober.theta)) - start
-            low, high = self._along(start, line), self._along(start + line, line)
-            at, width = np.zeros(self.num_units), 1.0
+        prober = self.prober
+        # A jump may start with a size of zero, so other params are tried too.
+        thetas = [theta for theta, _, _ in prober.points()]
+        for k in range(max(2, min(12, 2000 // self.num_units))):
+            theta = thetas[k % len(thetas)]
+            start = self.pack(prober.draw(theta))
+            line = self.pack(prober.draw(theta)) - start
+            low, high = (self._along(z, line, theta) for z in (start, start + line))
+            at, width = np.zeros((self.num_units, 1)), 1.0
             for _ in range(16):
                 width /= 2
-                middle = self._along(start + (at + width)[:, None] * line, line)
-                if not np.isfinite([low, middle, high]).all():
+                middle = self._along(start + (at + width) * line, line, theta)
+                # Away from the given params, that is more likely an overflow than an edge.
+                if theta is prober.theta and not np.isfinite([low, middle, high]).all():
                     return False
-                left, right = _unexplained(low, middle, width), _unexplained(middle, high, width)
-                upper = right > left
-                at, low, high = at + upper * width, *np.where(upper, [middle, high], [low, middle])
-            if (np.maximum(left, right) > 0.05 + 1e-4 * np.abs(middle[0])).any():
+                upper = _unexplained(middle, high, width) > _unexplained(low, middle, width)
+                at += upper[:, None] * width
+                low, high = np.where(upper, [middle, high], [low, middle])
+            size = _unexplained(low, high, width)
+            jumps = np.isfinite(size) & (
+                size > 0.05 + 1e-4 * np.abs(low[0]) + width * np.abs(low[1])
+            )
+            if jumps.any():
+                ends = [start + (at + offset) * line for offset in (0, width)]
+                self._check_jumps_stay(theta, ends, np.where(jumps, size, 0.0))
                 return False
         return True
+
+    def _check_jumps_stay(self, theta: Params, ends: list[np.ndarray], size: np.ndarray) -> None:
+        """Refuse a jump that leaves its bracket when the params move: no gradient sees that."""
+
+        def gaps(theta: Params) -> dict[str, np.ndarray]:
+            low, high = (self.prober.terms(theta, self.unpack(z))[0] for z in ends)
+            return {name: np.abs(self._sum(name, high[name] - low[name])) for name in low}
+
+        before, after = gaps(theta), gaps(self.prober.nudged(theta, 0.002))
+        for name, gap in before.items():
+            if ((size > 0) & (gap > size / 2) & (after[name] < gap / 20)).any():
+                raise Refused(
+                    f"The density of site '{name}' jumps at a value of the latents that moves with "
+                    "the params, and no gradient sees that. Let the threshold apply to a latent "
+                    "alone (the centred form), or smooth it with a sigmoid."
+                )
 
     def num_chains(self, allow_for_weights: bool = True) -> int:
         """The default. Small problems need more chains for one precision, and can afford them."""
@@ -156,7 +184,8 @@ class Survey:
         counted = [site.name for site in self.outline.latents if site.weighted]
         if counted and allow_for_weights:
             # Chains that stand for k units have k times their noise.
-            counts = checks.details(self.prober, self.prober.noise())[1][counted[0]].astype(float)
+            weights = checks.details(self.prober, self.prober.noise())[1]
+            counts = np.hstack([weights[name].ravel() for name in counted]).astype(float)
             check_counts(counts)
             wanted = count * np.sum(counts**2) / np.sum(counts)
             count = max(count, int(min(wanted, 512, 50_000 / size)))

@@ -102,7 +102,7 @@ class Target:
         if layout.spare is not None:
             spare = layout.spare if self.rows is None else layout.spare[self.rows]
             unread = layout.unpack(spare)
-        counted = next((site.name for site in outline.latents if site.weighted), None)
+        counted = [site.name for site in outline.latents if site.weighted]
         terms = {}
         for site in outline.sites:
             log_prob, weight = reading.terms[site.name]
@@ -127,10 +127,10 @@ class Target:
             units += jnp.where(spare, standard_normal(z), 0.0).sum(-1)
         weights = jnp.full(len(z), self.scale)
         if counted:
-            weight = reading.terms[counted].weight
-            assert weight is not None
-            elements = layout.by_unit(counted, jnp.ones_like(weight))[0]
-            weights *= layout.by_unit(counted, weight)[0] / elements
+            counts = {name: jnp.asarray(reading.terms[name].weight) for name in counted}
+            total_count = sum(layout.by_unit(name, x)[0] for name, x in counts.items())
+            elements = sum(layout.by_unit(name, jnp.ones_like(x))[0] for name, x in counts.items())
+            weights *= jnp.where(elements > 0, total_count / jnp.maximum(elements, 1), 1.0)
         if self.together is not None:
             units += jnp.where(self.together, loose / max(len(z), 1), 0.0)
         total = sum((x.sum() for x in terms.values()), jnp.zeros(()))

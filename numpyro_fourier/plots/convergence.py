@@ -7,11 +7,11 @@ import numpy as np
 
 from numpyro_fourier.almond.inference import ALMOND
 from numpyro_fourier.almond.state import ALMONDRunResult
+from numpyro_fourier.plots.canvas import BLUE, VERMILION, plain, pyplot
 
 _MAX_PARAM_PANELS = 9
 _STYLES = ("-", "--", "-.", ":")
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_COLOURS = (BLUE, VERMILION, "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # Okabe and Ito's
 
 
 def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
@@ -23,8 +23,6 @@ def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
     Returns:
         An array of the Matplotlib Axes.
     """
-    import matplotlib.pyplot as plt
-
     trace = almond.get_trace(result)
     steps = trace["step"]
     if not len(steps):
@@ -39,7 +37,7 @@ def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
     others = ("acceptance_rate", "step_size", "chain_length") if moved else ("loss",)
     count = len(names) + len(others)
     rows = -(-count // 3)
-    figure = plt.figure(figsize=(9, 2.4 * rows), layout="constrained")
+    figure = pyplot().figure(figsize=(9, 2.4 * rows), layout="constrained")
     axes = np.array([figure.add_subplot(rows, 3, k + 1) for k in range(count)])
     for ax, name in zip(axes, names, strict=False):
         estimates, iterates = (columns(trace[kind][name]) for kind in ("params", "iterates"))
@@ -49,7 +47,7 @@ def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
             ax.plot(steps, estimates[:, k], _STYLES[k % len(_STYLES)], color=colour, label=f"[{k}]")
         if 1 < estimates.shape[1] <= len(_COLOURS):
             ax.legend(frameon=False, fontsize="small", ncols=2)
-        ax.set_ylabel(name, parse_math=False)
+        ax.set_ylabel(plain(name))
     for ax, name in zip(axes[len(names) :], others, strict=True):
         ax.plot(steps, trace[name], color="0.25")
         ax.set_ylabel(name.replace("_", " "))

@@ -67,8 +67,7 @@ def param_in_scan(x):
 
 
 def dropout(x):
-    u = numpyro.sample("u", dist.Normal())
-    numpyro.sample("x", dist.Normal(u * jax.random.uniform(numpyro.prng_key()), 1), obs=x)
+    numpyro.sample("x", dist.Normal(jax.random.uniform(numpyro.prng_key()), 1), obs=x)
 
 
 def global_with_minibatches(x):
@@ -99,6 +98,19 @@ def moving_edge(x):
     numpyro.sample("x", dist.Uniform(u - width, u + width), obs=x)
 
 
+def moving_jump(x):
+    with numpyro.plate("units", 4):
+        u = numpyro.param("mu", 0.0) + numpyro.sample("z", dist.Normal())
+        numpyro.sample("x", dist.Normal(3.0 * (u > 0), 1), obs=x)
+
+
+def weighted_classes_in_two_plates(x):
+    for name in "ab":
+        with numpyro.plate(f"{name}_cells", 4), nf.frequency_weights([1, 2, 3, 4]):
+            kind = numpyro.sample(name, dist.Bernoulli(0.5))
+            numpyro.sample(f"{name}_x", dist.Normal(kind, 1), obs=x)
+
+
 def half_weighted(x):
     with numpyro.plate("units", 4):
         with nf.frequency_weights([1, 2, 3, 4]):
@@ -123,6 +135,8 @@ def impossible_start(x):
         (lambda x: ignored_indices(x, 1), "chains of 'u' cannot be tied to rows"),
         (all_data_at_batch_size_one, "site 'x'.*indices"),
         (moving_edge, "support of observed site 'x'"),
+        (moving_jump, "site 'x' jumps"),
+        (weighted_classes_in_two_plates, "'a' has frequency weights"),
         (half_weighted, "'u' and 'x' belong to one unit"),
         (impossible_start, "not finite at the start.*site 'x'"),
     ],

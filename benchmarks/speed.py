@@ -1,0 +1,12 @@
+"""Every speed ratio, from one run, with compile time apart."""
+
+import argparse
+
+from benchmarks import mixed_problems, speed_almond, speed_distribution
+from benchmarks.timing import table
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toenail", help=mixed_problems.toenail.__doc__)
+    toenail = parser.parse_args().toenail
+    print(table(speed_distribution.rows() + speed_almond.rows(toenail)))
