@@ -47,7 +47,8 @@ def main():
 
     print(
         "| data | seeds within 0.1 SE | worst miss, SE | first run, s | later, s "
-        "| log-likelihood error (mcse) | worst SE error | converged | SVI: worst miss, SE | SVI, s |"
+        "| log-likelihood error (mcse) | worst SE error | converged "
+        "| SVI: worst miss, SE | SVI, s |"
     )
     for name, problem in problems.items():
         almond, keys = nf.ALMOND(problem.model), jax.random.split(jax.random.key(1), options.seeds)

@@ -1,12 +1,61 @@
 """Flexible Fourier densities and exact marginal-likelihood inference for NumPyro."""
 
-from numpyro_fourier.almond import *  # noqa: F403
-from numpyro_fourier.density import *  # noqa: F403
-from numpyro_fourier.density.fits import *  # noqa: F403
-from numpyro_fourier.plots import *  # noqa: F403
-
-from numpyro_fourier.export import to_arviz  # noqa
-
-from numpyro_fourier.plots.convergence import plot_convergence  # noqa
+from numpyro_fourier.almond.evidence import MarginalLikelihood
+from numpyro_fourier.almond.implicit import implicit_prior
+from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.kernels import MALA, ULA
+from numpyro_fourier.almond.state import (
+    ALMONDRunResult,
+    ALMONDState,
+    ConvergenceWarning,
+    Diverged,
+    Interrupted,
+)
+from numpyro_fourier.almond.summary import Summary
+from numpyro_fourier.almond.weights import frequency_weights
+from numpyro_fourier.density.censoring import censored
+from numpyro_fourier.density.components import fourier_param, fourier_sample
+from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.fits.density import DensityFit, fit_density
+from numpyro_fourier.density.fits.inputs import FitWarning
+from numpyro_fourier.density.fits.posterior import Posterior
+from numpyro_fourier.density.fits.prior import PriorFit, fit_prior
+from numpyro_fourier.density.fitted import density_draws, fitted_distribution
+from numpyro_fourier.density.transform import FourierBasisTransform
+from numpyro_fourier.export import to_arviz
+from numpyro_fourier.plots.convergence import plot_convergence
+from numpyro_fourier.plots.density import plot_density, plot_shrinkage
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "ALMOND",
+    "ALMONDRunResult",
+    "ALMONDState",
+    "ConvergenceWarning",
+    "DensityFit",
+    "Diverged",
+    "FitWarning",
+    "FourierBasis",
+    "FourierBasisTransform",
+    "Interrupted",
+    "MALA",
+    "MarginalLikelihood",
+    "Posterior",
+    "PriorFit",
+    "Summary",
+    "ULA",
+    "censored",
+    "density_draws",
+    "fit_density",
+    "fit_prior",
+    "fitted_distribution",
+    "fourier_param",
+    "fourier_sample",
+    "frequency_weights",
+    "implicit_prior",
+    "plot_convergence",
+    "plot_density",
+    "plot_shrinkage",
+    "to_arviz",
+]

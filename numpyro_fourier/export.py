@@ -50,7 +50,8 @@ def _fixed(posterior: Posterior) -> tuple[Params, Params, dict[str, dict[int, st
         return data, constrain(target.constraints, theta)
 
     found = jax.jit(read)(posterior.target, posterior.theta, posterior.position[0])
-    return *jax.device_get(found), axes
+    data, params = jax.device_get(found)
+    return data, params, axes
 
 
 def to_arviz(

@@ -42,7 +42,11 @@ def imported_by(folder):
 @pytest.mark.parametrize("half", ["density", "almond"])
 def test_density_and_almond_do_not_import_each_other(half):
     ours = {name for name in imported_by(f"numpyro_fourier/{half}") if "numpyro_fourier" in name}
-    assert {name.partition(".")[2].split(".")[0] for name in ours} == {half, "columns"}
+    assert {name.partition(".")[2].split(".")[0] for name in ours} == {
+        half,
+        "columns",
+        "global_sites",
+    }
 
 
 def test_the_references_do_not_import_the_package():

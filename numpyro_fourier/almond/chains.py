@@ -44,7 +44,7 @@ def new_tuning(structure: Structure, num_params: int) -> Tuning:
     )
 
 
-def by_row(condition: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+def by_row(condition: jax.Array, new: jax.Array, old: Any) -> jax.Array:
     return jnp.where(condition.reshape(condition.shape + (1,) * (new.ndim - 1)), new, old)
 
 

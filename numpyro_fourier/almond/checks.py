@@ -156,7 +156,7 @@ def _check_weights(outline: Outline, weights: Arrays, term_units: Arrays) -> Non
     for name, unit in term_units.items():
         if ((weights.get(name, 1.0) != of_unit[unit]) & (unit >= 0)).any():
             raise Refused(
-                f"Sites '{counted[0]}' and '{name}' belong to one unit, whose elements have different "
+                f"Sites '{counted[0]}' and '{name}' belong to one unit, but have different "
                 "frequency weights. Weights on a latent need independent units, with all of a "
                 "unit's sites under the same frequency_weights."
             )
@@ -174,10 +174,10 @@ def _check_indices(prober: Prober, z: Arrays) -> None:
         )
         return jax.tree.leaves(other.terms(prober.theta, z)[0])
 
-    for position, array in enumerate(call.arrays):
-        if not jnp.issubdtype(array.dtype, jnp.integer) or not array.size:
+    for position, held in enumerate(call.arrays):
+        if not jnp.issubdtype(held.dtype, jnp.integer) or not held.size:
             continue
-        array = np.asarray(array)
+        array = np.asarray(held)
         top = array == array.max()
         given, beyond, first = (terms(position, x) for x in (array, array + top, array * ~top))
         if not all(map(np.array_equal, given, beyond)) or all(map(np.array_equal, given, first)):
@@ -256,10 +256,10 @@ def _support_slopes(
 
     def uneven(tree: Params) -> Params:
         leaves, treedef = jax.tree.flatten(tree)
-        return treedef.unflatten(
-            2 + jnp.sin(k + jnp.arange(x.size, dtype=x.dtype)).reshape(x.shape)
-            for k, x in enumerate(leaves)
+        slopes = (
+            2 + jnp.sin(k + jnp.arange(x.size)).reshape(x.shape) for k, x in enumerate(leaves)
         )
+        return jax.tree.unflatten(treedef, slopes)
 
     by_params = jax.jvp(lambda theta: bounds(theta, z), (theta,), (uneven(theta),))[1]
     return by_params, jax.jvp(lambda z: bounds(theta, z), (z,), (uneven(z),))[1]

@@ -43,7 +43,7 @@ def drive(
                 started = time.perf_counter()
                 count = min(stretch, num_steps - done)
                 out = advance(target, progress[0], count, skip_failures, settings=settings)
-                losses = np.asarray(out.losses)[: int(out.count)]
+                losses = np.asarray(out.losses)[: int(out.attempts)]
                 failed = np.isnan(losses[-1]) and not skip_failures
                 # One assignment, so that Ctrl-C cannot part a state from its losses.
                 progress = out.state, [*progress[1], losses[:-1] if failed else losses]

@@ -86,7 +86,8 @@ def _fit_proposal(posterior: Posterior) -> Proposal:
     num_draws = int(np.clip(2e7 / posterior.target.size / posterior.num_chains, 16, 256))
     small = dim <= _SMALL and posterior.tuning.factor.shape[1:] in ((1,), (dim, dim))
     first, second = np.zeros((count, dim)), np.zeros((count, dim, dim if small else 0))
-    slope, origin = np.zeros((count, dim)), None
+    slope = np.zeros((count, dim))
+    origin: Any = None
     for block, used in posterior.blocks(num_draws):
         z = np.asarray(block.position, float)[:used].reshape(-1, count, dim)
         origin = z[0] if origin is None else origin
@@ -182,7 +183,7 @@ def _annealed(
     return _sums(log_weight - math.log(count))
 
 
-def _pool(replicates: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _pool(replicates: list[jax.Array]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each unit's log marginal likelihood, the variance of that, and its effective sample size."""
     first, second = np.moveaxis(np.array(replicates, float), 1, 0)
     total = special.logsumexp(first, axis=0)

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_fourier.density.sites import global_param, global_sample
+from numpyro_fourier.global_sites import global_param, global_sample
 
 
 def _initial_weights(latent_dim: int, hidden: Sequence[int], dim: int) -> dict[str, Any]:
@@ -97,8 +97,8 @@ def implicit_prior(
         for layer in weights["layers"]:
             features = jax.nn.squareplus(_product(features, layer["weight"]) + layer["bias"], 1)
         # In units of the linear part, so that the penalty is free of the units of u.
-        size = jnp.sqrt(jnp.sum(weights["linear"] ** 2, axis=0))
-        u = u + _product(features, weights["residual"] * size)
+        spread = jnp.sqrt(jnp.sum(weights["linear"] ** 2, axis=0))
+        u = u + _product(features, weights["residual"] * spread)
         cost = dist.Unit(-penalty * _departure(weights))
         global_sample(f"{name}_penalty", cost, jnp.zeros(0), is_auxiliary=True, is_penalty=True)
     u = u[..., 0] if dim is None else u

@@ -138,7 +138,7 @@ class Estimator:
         target, theta, basis = self.at
         z, x = self.posterior.position[:1], np.zeros(self.size)
         hessian = self._mean_hessian([np.asarray(z)], x)
-        matrix = hessian.information.astype(float)
+        matrix = np.asarray(hessian.information, float)
         gradient = np.asarray(_gradient(target, theta, basis, z[0]), float)
         scale = self._scale(hessian, np.diag(matrix))
         still = Transport(z[0], *jnp.zeros((2, self.size, *z.shape[1:])))
@@ -162,7 +162,7 @@ class Estimator:
         centre = sum(z.sum((0, 1), dtype=float) for z in blocks) / (pilot * posterior.num_chains)
         draws = [z[: curvature.chains_needed(posterior.target, len(z))] for z in spread]
         hessian = self._mean_hessian(draws, np.zeros(self.size))
-        shift, stretch = np.zeros((2, self.size, count, dim), centre.dtype)
+        shift, stretch = np.zeros((2, self.size, count, dim))
         shifted = np.diag(hessian.information)
         usable = structure.smooth and curvature.is_dense(structure)
         if usable:
@@ -185,12 +185,12 @@ class Estimator:
         moving = _on_device(Transport(centre, shift, stretch))
         if usable:
             moving = self._regress(moving, pilot)
-        return moving, scale, hessian.weights.astype(float)
+        return moving, scale, np.asarray(hessian.weights, float)
 
     def _regress(self, moving: Transport, count: int) -> Transport:
         """Scale each unit's shift and stretch to leave the least variance in its score."""
         still = Transport(moving.centre, *map(jnp.zeros_like, moving[1:]))
-        sums, products, total = 0.0, 0.0, 0
+        sums, products, total = np.zeros(()), np.zeros(()), 0
         for z in self._draws(count):
             score = np.asarray(_differences(*self.at, self.steps, still, z)[0], float)
             controls = np.asarray(_controls(*self.at[:2], moving, z), float)

@@ -20,7 +20,7 @@ class Particles(NamedTuple):
 
 
 def colour(factor: jax.Array, x: jax.Array, transpose: bool = False) -> jax.Array:
-    """Multiply each unit's vector by its ``factor``: (units, dim, dim), or (units, dim) if diagonal."""
+    """Multiply each unit's vector by its ``factor``, which is a matrix or a diagonal."""
     if factor.ndim == 2:
         return factor * x
     if factor.shape[-1] > 8:

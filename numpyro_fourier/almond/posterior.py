@@ -166,9 +166,9 @@ class Posterior:
             warnings.warn(complaint, ConvergenceWarning, stacklevel=4)
 
     def collect(self, fn: Callable, count: int) -> Any:
-        """``fn(target, theta, block, key)`` over ``count`` draws, as (chains, draws, ...) arrays."""
+        """``fn(target, theta, block, key)`` over ``count`` draws, by chain and then draw."""
         shape = (self.block_length, *self.position.shape)
-        example = Block(*(jax.ShapeDtypeStruct(s, self.position.dtype) for s in (shape, shape[:2])))
+        example = jax.eval_shape(lambda: Block(jnp.zeros(shape), jnp.zeros(shape[:2])))
         shapes = jax.eval_shape(fn, self.target, self.theta, example, self.key())
         draw_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
         _check_memory(draw_bytes // self.block_length * count)

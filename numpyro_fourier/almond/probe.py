@@ -222,7 +222,7 @@ def find_units(prober: Prober) -> tuple[Arrays, Arrays, int]:
 def _reach(
     call: Call, constraints: Params, theta: Params, z: Params, *, outline: Any, reversible: bool
 ) -> Params:
-    def mixed(z: Params) -> jax.Array:
+    def mixed(z: Params) -> Any:
         terms = log_probs(call, constraints, theta, z, outline, masked_jacobians=False).values()
         # Uneven weights, so that two terms cannot cancel.
         return sum(jnp.vdot(2 + jnp.sin(jnp.arange(x.size)), x) for x in terms)

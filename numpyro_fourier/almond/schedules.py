@@ -47,7 +47,7 @@ def gain(step: jax.Array, subsampled: bool) -> tuple[jax.Array, jax.Array]:
 
 def learning_rate(step: jax.Array) -> jax.Array:
     """Adam's rate, for networks."""
-    return 0.01 * (1 + step / 300) ** -0.6
+    return 0.025 * (1 + step / 300) ** -0.6
 
 
 def refresh_period(step: jax.Array, directions: int) -> jax.Array:

@@ -201,8 +201,8 @@ def watch_for_batches(call: Call, recent: jax.Array) -> jax.Array:
 
 def _warn_of_batches() -> None:
     warnings.warn(
-        "Each update is getting different data, so the chains belong to other rows and the fit will "
-        "be biased. Pass the whole data every time, and give the plate a subsample_size.",
+        "Each update is getting different data, so the chains belong to other rows and the fit "
+        "will be biased. Pass the whole data every time, and give the plate a subsample_size.",
         ConvergenceWarning,
         stacklevel=1,
     )

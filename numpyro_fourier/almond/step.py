@@ -30,7 +30,7 @@ class Settings:
 class _Sums(NamedTuple):
     """Sums over moves and over the chains that are finite."""
 
-    count: jax.Array
+    draws: jax.Array
     objective: jax.Array
     score: Params
     slope: jax.Array
@@ -66,7 +66,9 @@ def _observer(target: Target, theta: Params, like: jax.Array) -> tuple[Any, _Sum
         healthy = jax.vmap(_all_finite)((score, parts.total))
         slope = particles.slope * parts.weights[..., None]
         new = (jnp.ones(len(like)), parts.total, score, jnp.where(jnp.isfinite(slope), slope, 0.0))
-        added = jax.tree.map(lambda s, x: s + chains.by_row(healthy, x, 0.0).sum(0), sums[:4], new)
+        added: tuple[Any, Any, Any, Any] = jax.tree.map(
+            lambda s, x: s + chains.by_row(healthy, x, 0.0).sum(0), sums[:4], new
+        )
         weight = jnp.maximum(target.scale, parts.weights[0].max(initial=1.0) / len(like))
         return _Sums(*added, jnp.where(healthy, parts.total, jnp.nan), weight)
 
@@ -118,7 +120,7 @@ def _newton_step(
     # The latents' gradient has mean zero, and cancels the part of the score that is linear in it.
     pull = colour(old.factor, slope)
     score += share * jnp.sum(old.cross * pull[..., None], axis=(0, 1))
-    gradient = jax.tree.map(lambda x: x / sums.count, score_at(score))
+    gradient = jax.tree.map(lambda x: x / sums.draws, score_at(score))
     is_bounded = optimiser.bounded(state.constraints, theta, names)
     change, newton = optimiser.propose(
         newton, gradient, names, is_bounded, state.step, target.scale > 1
@@ -138,7 +140,7 @@ def _newton_step(
 
     # The slack is far above the noise at convergence: a search that bit there would bias the fit.
     size = sum(x.size for x in jax.tree.leaves(theta))
-    rounding = 8 * jnp.finfo(shift.dtype).eps * jnp.abs(sums.objective / sums.count)
+    rounding = 8 * jnp.finfo(shift.dtype).eps * jnp.abs(sums.objective / sums.draws)
     fraction = optimiser.backtrack(improvement, -(2 + size / 2) * sums.weight - rounding)
     newton = newton._replace(
         inverse=fresh.inverse,
@@ -190,7 +192,7 @@ def step(
         z, acceptance = local.position, jnp.ones(())
         sums = observe(sums, Particles(z, z[..., 0], z))
 
-    loss = -sums.objective / sums.count
+    loss = -sums.objective / sums.draws
     if settings.optim is None:
         slope = sums.slope if kernel.step_size is None else colour(old.factor, sums.slope, True)
         tried, gradient, optim_state, cut = _newton_step(target, state, old, local, sums, slope)
@@ -198,7 +200,7 @@ def step(
         local = local._replace(tuning=local.tuning._replace(anchor=anchor))
         ok = _all_finite((loss, gradient, tried))
     else:
-        gradient = jax.tree.map(lambda x: -x / sums.count, sums.score)
+        gradient = jax.tree.map(lambda x: -x / sums.draws, sums.score)
         optim_state = settings.optim.update(gradient, local.optim_state, value=loss)
         tried, cut = settings.optim.get_params(optim_state), jnp.asarray(False)
         after = jax.vmap(target.parts, (None, 0))(tried, z).total
@@ -218,7 +220,7 @@ def step(
     )
     loss = jnp.where(ok, loss, jnp.nan)
     vectors = (optimiser.flatten(x, state.small)[0] for x in (theta, average))
-    mean_step = jnp.mean(step_size) if structure.num_units else jnp.nan
+    mean_step = jnp.mean(step_size) if structure.num_units else jnp.asarray(jnp.nan)
     record = History(state.step + 1, loss, acceptance.mean(), mean_step, length, *vectors)
     row = history_row(state.step)
     history = jax.tree.map(
@@ -244,7 +246,7 @@ def step(
 
 class Advanced(NamedTuple):
     state: ALMONDState
-    count: jax.Array  # steps attempted
+    attempts: jax.Array
     losses: jax.Array  # padded to MAX_STEPS_AT_ONCE
     tried: Params  # the params of the last attempt
 
@@ -256,12 +258,12 @@ def advance(
     """Take up to ``count`` steps, stopping after one that fails unless told to skip those."""
 
     def unfinished(carry: Advanced) -> jax.Array:
-        failed = jnp.isnan(carry.losses[carry.count - 1]) & (carry.count > 0)
-        return (carry.count < count) & (skip_failures | ~failed)
+        failed = jnp.isnan(carry.losses[carry.attempts - 1]) & (carry.attempts > 0)
+        return (carry.attempts < count) & (skip_failures | ~failed)
 
     def take(carry: Advanced) -> Advanced:
         state, loss, tried = step(target, carry.state, settings)
-        return Advanced(state, carry.count + 1, carry.losses.at[carry.count].set(loss), tried)
+        return Advanced(state, carry.attempts + 1, carry.losses.at[carry.attempts].set(loss), tried)
 
     start = Advanced(state, jnp.int32(0), jnp.zeros(MAX_STEPS_AT_ONCE), state.theta)
     return jax.lax.while_loop(unfinished, take, start)

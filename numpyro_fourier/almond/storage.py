@@ -83,7 +83,7 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def restore(header: dict, arrays: dict[str, np.ndarray], fresh: ALMONDState) -> ALMONDState:
+def restore(header: dict, arrays: dict[str, Any], fresh: ALMONDState) -> ALMONDState:
     """Fill in a fresh state of the same model, data and optimiser from a file's contents."""
 
     def refuse(what: str, saved: Any, present: Any) -> ValueError:
@@ -121,4 +121,6 @@ def restore(header: dict, arrays: dict[str, np.ndarray], fresh: ALMONDState) -> 
     if arrays["position"].dtype.itemsize > fresh.position.dtype.itemsize:
         raise refuse("precision", arrays["position"].dtype, fresh.position.dtype)
     leaves = [jnp.asarray(arrays[name], leaf.dtype) for name, leaf in expected.items()]
-    return replace(jax.tree.structure(template).unflatten(leaves), constraints=fresh.constraints)
+    return replace(
+        jax.tree.unflatten(jax.tree.structure(template), leaves), constraints=fresh.constraints
+    )

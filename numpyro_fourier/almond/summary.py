@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from numpyro_fourier.almond.arguments import fingerprint
 from numpyro_fourier.almond.evidence import MarginalLikelihood, marginal_likelihood
@@ -75,8 +76,8 @@ class Summary:
             lines.append(f"AIC {self.aic:.1f} on {self.degrees_of_freedom:.3g} degrees of freedom")
         if not math.isnan(self.acceptance_rate):
             lines.append(
-                f"acceptance rate {self.acceptance_rate:.2f} (least {self.min_acceptance_rate:.2f}), "
-                f"largest R-hat {self.rhat:.3f}"
+                f"acceptance rate {self.acceptance_rate:.2f} "
+                f"(least {self.min_acceptance_rate:.2f}), largest R-hat {self.rhat:.3f}"
             )
         return "\n".join(
             [*lines, f"converged: {'yes' if self.converged else 'NO'}", *self.messages]
@@ -196,7 +197,7 @@ def _trapped(uncertainty: Uncertainty, at_estimate: MarginalLikelihood) -> str |
     theta, position = posterior.theta, posterior.position
     for j in np.flatnonzero(uncertainty.solution.boundary)[:4]:
         direction = jnp.asarray(uncertainty.basis[:, j : j + 1])
-        origin = float(jax.flatten_util.ravel_pytree(theta)[0] @ direction[:, 0])
+        origin = float(ravel_pytree(theta)[0] @ direction[:, 0])
 
         def reach(x: float, direction: jax.Array = direction) -> np.ndarray:
             params = along(theta, direction)(jnp.array([x]))
@@ -216,7 +217,7 @@ def _trapped(uncertainty: Uncertainty, at_estimate: MarginalLikelihood) -> str |
                 value = reach(sign * distance)[np.abs(uncertainty.jacobian[:, j]).argmax()]
                 return (
                     f"The fit has not converged: {name} is trapped near its boundary, and the "
-                    f"likelihood is higher at {value:.3g}. Start it there or beyond, with init_params."
+                    f"likelihood is higher at {value:.3g}. Start it beyond that with init_params."
                 )
             if not gain > -1 - noise:
                 break

@@ -87,7 +87,9 @@ class Survey:
                 terms[name] = WHOLE if self.num_units == 1 else unit_axis(unit, self.num_units)
                 if (axis := terms[name]) != INDEXED:
                     whole = np.zeros_like(unit)
-                    self.term_units[name] = axis_index(unit.shape, axis) if axis != WHOLE else whole
+                    self.term_units[name] = (
+                        whole if isinstance(axis, str) else axis_index(unit.shape, axis)
+                    )
         spare = np.ones(self.num_units * self.dim, bool)
         unread = find_unread(self.prober, reversible)
         for name, slots in self.slots.items():

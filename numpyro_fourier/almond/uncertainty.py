@@ -120,7 +120,7 @@ def _random_scores(target: Target, theta: Params, z: jax.Array, key: jax.Array) 
 
 @compiled
 def _penalty_hessian(target: Target, theta: Params, basis: jax.Array, z: jax.Array) -> jax.Array:
-    def penalty(x: jax.Array) -> jax.Array:
+    def penalty(x: jax.Array) -> Any:
         terms = target.parts(along(theta, basis)(x), z).terms
         return -sum(terms[s.name].sum() for s in target.outline.sites if s.kind == "penalty")
 
@@ -139,16 +139,14 @@ def constrained_at(target: Target, theta: Params, names: tuple[str, ...]) -> jax
 
 
 class Uncertainty:
-    """Standard errors of the params that are not nuisances, in the space the model reads them in."""
+    """Standard errors in constrained space, of the params that are not nuisances."""
 
     def __init__(self, posterior: Posterior) -> None:
         self.posterior = posterior
         target, theta, sites = posterior.target, posterior.theta, posterior.outline.params
         self.sites = tuple(sorted(site.name for site in sites if not site.nuisance))
-        marks = {
-            n: jax.tree.map(lambda x: np.full(x.shape, n in self.sites), theta[n]) for n in theta
-        }
-        reported = np.hstack([np.zeros(0, bool), *map(np.ravel, jax.tree.leaves(marks))])
+        marks = [np.full(site.size, not site.nuisance) for site in sorted(sites)]
+        reported = np.hstack([np.zeros(0, bool), *marks])
         if reported.sum() > MAX_REPORTED:
             raise ValueError(
                 f"The model has {reported.sum()} params, and standard errors are limited to "

@@ -8,7 +8,8 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_fourier.density import inputs, sites
+from numpyro_fourier import global_sites
+from numpyro_fourier.density import inputs
 from numpyro_fourier.density.distribution import FourierBasis
 
 DEFAULT_SMOOTHNESS = 4.0
@@ -68,11 +69,13 @@ def fourier_param(
     """
     frequencies = _frequencies(num_freqs)
     weight = _checked_smoothness(DEFAULT_SMOOTHNESS if smoothness is None else smoothness, True)
-    free = sites.global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
+    free = global_sites.global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
     density = _pinned(name, free, num_freqs, base_dist, period)
     penalty = dist.Unit(-weight / 2 * jnp.sum((frequencies * free) ** 2))
     nothing = jnp.empty((0,))
-    sites.global_sample(f"{name}_penalty", penalty, nothing, is_auxiliary=True, is_penalty=True)
+    global_sites.global_sample(
+        f"{name}_penalty", penalty, nothing, is_auxiliary=True, is_penalty=True
+    )
     return density
 
 
@@ -81,10 +84,10 @@ def _sample_smoothness(name: str) -> Array:
     # Sampled as one variable, it makes NUTS at its defaults diverge every few thousand draws. A
     # shared offset leaves the prior as it is, but forms a narrow ridge; NUTS adapts to that with
     # shorter steps, and diverges far less often (see benchmarks/old_faithful.py).
-    offset = sites.global_sample(f"{name}_smoothness_offset", dist.Normal(0.0, _OFFSET_SD))
-    shifted = sites.global_sample(f"{name}_smoothness_shifted", dist.Normal(offset, _LOG_SD))
+    offset = global_sites.global_sample(f"{name}_smoothness_offset", dist.Normal(0.0, _OFFSET_SD))
+    shifted = global_sites.global_sample(f"{name}_smoothness_shifted", dist.Normal(offset, _LOG_SD))
     smoothness = DEFAULT_SMOOTHNESS * jnp.exp(shifted - offset)
-    return sites.global_deterministic(f"{name}_smoothness", smoothness)
+    return global_sites.global_deterministic(f"{name}_smoothness", smoothness)
 
 
 def fourier_sample(
@@ -115,4 +118,6 @@ def fourier_sample(
         _sample_smoothness(name) if smoothness is None else _checked_smoothness(smoothness, False)
     )
     prior = dist.Normal(jnp.zeros((num_freqs, 2)), weight**-0.5 / frequencies).to_event(2)
-    return _pinned(name, sites.global_sample(f"{name}_coefs", prior), num_freqs, base_dist, period)
+    return _pinned(
+        name, global_sites.global_sample(f"{name}_coefs", prior), num_freqs, base_dist, period
+    )

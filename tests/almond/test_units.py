@@ -13,6 +13,10 @@ from tests.almond.models import KEY, num_units
 ORDER = np.array([1, 0, 3, 2, 5, 4])
 
 
+def overflows_at_random_params(u):
+    return u + jnp.exp(2e6 * numpyro.param("b", 0.0) ** 2) * numpyro.param("c", 0.0) * u[0]
+
+
 @pytest.mark.parametrize(
     ("mean", "expected"),
     [
@@ -24,7 +28,7 @@ ORDER = np.array([1, 0, 3, 2, 5, 4])
         (lambda u: u + (jnp.roll(u, 1) > 0), 1),  # no tangent sees this
         (lambda u: u + 1e-12 * jnp.roll(u, 1), 1),  # and no finite change this
         (lambda u: u + jax.nn.relu(numpyro.param("a", 0.0) ** 2 - 1e-4) * u[0], 1),
-        (lambda u: u + jnp.exp(2e6 * numpyro.param("b", 0.0) ** 2) * numpyro.param("c", 0.0) * u[0], 1),
+        (overflows_at_random_params, 1),
     ],
 )
 def test_the_number_of_units(mean, expected):

@@ -21,7 +21,7 @@ class Exact(NamedTuple):
 
 
 def maximise(log_likelihood, **start):
-    """The maximum of ``log_likelihood(**params)`` near ``start``, with observed-information errors."""
+    """The maximum of ``log_likelihood(**params)`` near ``start``, with standard errors."""
     cuts = np.cumsum([np.size(x) for x in start.values()])[:-1]
 
     def named(x):

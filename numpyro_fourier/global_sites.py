@@ -41,7 +41,7 @@ class _OutsidePlates(Messenger):
         msg["infer"] = {"block_plates": _EVERY_PLATE}
 
 
-def global_param(name: str, init_value: Array, **kwargs: Any) -> Any:
+def global_param(name: str, init_value: Any, **kwargs: Any) -> Any:
     """Declare a ``numpyro.param`` that carries no plate."""
     with _OutsidePlates():
         return numpyro.param(name, init_value, **kwargs)
@@ -72,7 +72,7 @@ def global_sample(name: str, fn: dist.Distribution, obs: Any = None, **infer: An
     if "_scan_current_index" in message["infer"]:
         raise ValueError(
             f"Site '{name}' is declared in the body of a scan, which would repeat it at every "
-            "step. Call fourier_param or fourier_sample once before the scan, and use the "
-            "distribution that it returns in the body."
+            "step. Call the component that declares it once before the scan, and use "
+            "what it returns in the body."
         )
     return message["value"]
