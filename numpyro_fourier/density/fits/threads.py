@@ -4,47 +4,32 @@ A fit makes thousands of small matrix products. Threads gain nothing on them, an
 they wait for one another so long that the fit takes ten times as long.
 """
 
-import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-import numpy as np
+from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
-_saved: list[int] = []
+_limits: list[ExitStack] = []
 
 
 @functools.cache
-def _controls() -> tuple[Callable[[], int], Callable[[int], None]]:
-    """The getter and setter of the OpenBLAS in NumPy's wheels. Any other BLAS is left alone."""
-    package = Path(np.__file__).parent
-    for path in [
-        *package.parent.glob("numpy.libs/*openblas*"),
-        *package.glob(".dylibs/*openblas*"),
-    ]:
-        try:
-            library = ctypes.CDLL(str(path))
-            return (
-                library.scipy_openblas_get_num_threads64_,
-                library.scipy_openblas_set_num_threads64_,
-            )
-        except (OSError, AttributeError):
-            continue
-    return (lambda: 1), (lambda count: None)
+def _blas() -> ThreadpoolController:
+    """Finding the loaded libraries takes milliseconds, so do it once."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The last caller to leave restores the count that the first one found."""
-    get_threads, set_threads = _controls()
+    """The last caller to leave restores the counts that the first one found."""
     with _lock:
-        _saved.append(get_threads())
-        set_threads(1)
+        _limits.append(ExitStack())
+        _limits[-1].enter_context(_blas().limit(limits=1))
     try:
         yield
     finally:
+        # Fits on different threads may end in any order, so undo the newest limit, not our own.
         with _lock:
-            set_threads(_saved.pop())
+            _limits.pop().close()
