@@ -51,6 +51,11 @@ def interior_point(family: dist.Distribution, like: Array) -> Array:
     """Return a point at which a family's density and cdf have finite derivatives."""
     support: Any = family.support
     point = getattr(family, "loc", 0.0) if support is constraints.real else None
+    # A light tail overflows at a fixed point such as 1 if the family's own scale is small.
+    if isinstance(family, dist.Weibull | dist.HalfNormal | dist.HalfCauchy | dist.Dagum):
+        point = family.scale
+    elif isinstance(family, dist.Exponential | dist.Gamma | dist.Gompertz):
+        point = 1 / family.rate
     point = support.feasible_like(like) if point is None else point
     return lax.stop_gradient(jnp.zeros_like(like) + point)
 
