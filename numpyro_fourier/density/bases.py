@@ -38,7 +38,10 @@ def locate(base: dist.Distribution, value: Array) -> Position:
     # A family's cdf may have an infinite slope at a closed end.
     regular = inside & (isinstance(family, dist.Uniform) | ((low < pulled) & (pulled < high)))
 
-    if not isinstance(family, dist.Uniform | dist.Normal | dist.Logistic):
+    if isinstance(family, dist.Cauchy | dist.StudentT):
+        # Their own log_prob squares this, and overflows where a heavy tail still has mass.
+        regular &= jnp.isfinite((pulled - family.loc) / family.scale)
+    elif not isinstance(family, dist.Uniform | dist.Normal | dist.Logistic):
         # So may its formulas overflow, as Gumbel's do, far beyond any mass.
         regular &= lax.stop_gradient(family.log_prob(pulled)) > -jnp.inf
 
@@ -106,7 +109,7 @@ def _solve_quantile(family: Any, upper: Array, log_tail: Array) -> Array:
     def probe(x: Array) -> tuple[Array, Array, Array]:
         reached, log_density = measure(x)
         tolerance = 2 * jnp.finfo(x.dtype).eps * (1 - log_tail)
-        return side * (reached - log_tail), jnp.exp(log_density - reached), tolerance
+        return side * (reached - log_tail), roots.log_mass_slope(log_density, reached), tolerance
 
     def solve() -> Array:
         try:

@@ -32,6 +32,15 @@ def _midpoint(low: Array, high: Array) -> Array:
     return jnp.where(middle < 0, -size, size)
 
 
+def log_mass_slope(log_density: Array, log_mass: Array) -> Array:
+    """Return density over mass, or NaN where the logs are so large that their difference is noise.
+
+    :func:`newton` would take a slope that is far too steep to mean that it had arrived.
+    """
+    resolved = jnp.abs(log_mass) * jnp.finfo(log_mass.dtype).eps < 0.01
+    return jnp.where(resolved, jnp.exp(log_density - log_mass), jnp.nan)
+
+
 def newton(
     probe: Callable[[Array], tuple[Array, Array, Array]], guess: Array, low: Array, high: Array
 ) -> Array:
@@ -39,6 +48,7 @@ def newton(
 
     Args:
         probe: Returns the residual at a point, its slope, and the residual that counts as zero.
+            A slope of NaN asks for bisection.
         guess: The start. It sets the shape and type of the result.
         low: A lower bound on the root, possibly infinite.
         high: An upper bound, likewise.
@@ -57,6 +67,8 @@ def newton(
         target, middle = x - residual / slope, _midpoint(low, high)
         size = jnp.abs(residual)
         fast = (low < target) & (target < high) & (size <= state.last_residual / 2)
+        # Keep enough steps for bisection to close the bracket.
+        fast &= state.steps < 3 * info.bits - 2
         exhausted = ((target == x) & jnp.isfinite(slope)) | (middle <= low) | (middle >= high)
         done = state.done | ~(size > tolerance) | exhausted
         x = jnp.where(done, x, jnp.where(fast, target, middle))

@@ -186,9 +186,9 @@ class Truncated(Continuous):
 
         def probe(value: Array) -> tuple[Array, Array, Array]:
             reached = log_reached(value)
-            slope = jnp.exp(self.base_dist._log_density(value) - reached)
+            slope = roots.log_mass_slope(self.base_dist._log_density(value), reached)
             # Stop at rounding error: in the log mass, or in a value a few floats from the end.
-            noise = 8 + jnp.abs(target) + jnp.where(reached > -jnp.inf, jnp.abs(value) * slope, 0)
+            noise = 8 + jnp.abs(target) + jnp.where(jnp.isfinite(slope), jnp.abs(value) * slope, 0)
             return side * (reached - target), slope, jnp.finfo(mass.dtype).eps * noise
 
         def residual(value: Array) -> Array:
