@@ -25,6 +25,7 @@ def _initial_weights(latent_dim: int, hidden: Sequence[int], dim: int) -> dict[s
         "linear": np.eye(latent_dim)[:, np.arange(dim) % latent_dim],
         "offset": np.zeros(dim),
         "layers": layers,
+        "skew": np.zeros(dim if hidden else 0),
         "residual": np.zeros((hidden[-1] if hidden else 0, dim)),
     }
     return jax.tree.map(lambda x: jnp.asarray(x, float), weights)
@@ -36,7 +37,7 @@ def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 
 def _departure(weights: dict[str, Any]) -> jax.Array:
-    """The price in nats of leaving the normal at all, and for each hidden unit used.
+    """The price in nats of leaving the normal: for skew, for the rest, and for each hidden unit.
 
     Logarithms make it nearly a fixed charge: noise cannot pay it, and a real feature is hardly
     shrunk. The inner weights decay too, or they would grow in place of the outer ones.
@@ -44,7 +45,8 @@ def _departure(weights: dict[str, Any]) -> jax.Array:
     squares = jnp.mean(weights["residual"] ** 2, axis=1)
     at_all, units = jnp.log1p(squares.sum() / 0.05**2), jnp.log1p(squares / 0.1**2)
     inner = sum(jnp.sum(layer["weight"] ** 2) for layer in weights["layers"])
-    return at_all + 0.3 * units.sum() + 0.05 * inner
+    skewed = jnp.log1p(jnp.mean(weights["skew"] ** 2) / 0.05**2)
+    return 2 * at_all + 0.5 * skewed + 0.3 * units.sum() + 0.05 * inner
 
 
 def implicit_prior(
@@ -91,15 +93,19 @@ def implicit_prior(
 
     weights = global_param(f"{name}$params", _initial_weights(inputs, hidden, outputs))
     z = numpyro.sample(f"{name}_z", dist.Normal(jnp.zeros(inputs), 1.0).to_event(1))
-    u = _product(z, weights["linear"]) + weights["offset"]
+    u = _product(z, weights["linear"])
     if hidden:
         features = z
         for layer in weights["layers"]:
             features = jax.nn.squareplus(_product(features, layer["weight"]) + layer["bias"], 1)
         # In units of the linear part, so that the penalty is free of the units of u.
         spread = jnp.sqrt(jnp.sum(weights["linear"] ** 2, axis=0))
-        u = u + _product(features, weights["residual"] * spread)
+        y = u / spread + _product(features, weights["residual"])
+        # The last layer is a monotone cubic, so that skewing a margin takes one weight, not many.
+        bend = weights["skew"] * y
+        u = spread * y * (1 + bend + bend**2 / 3)
         cost = dist.Unit(-penalty * _departure(weights))
         global_sample(f"{name}_penalty", cost, jnp.zeros(0), is_auxiliary=True, is_penalty=True)
+    u = u + weights["offset"]
     u = u[..., 0] if dim is None else u
     return numpyro.deterministic(name, jnp.asarray(init_loc) + jnp.asarray(init_scale) * u)
