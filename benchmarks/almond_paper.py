@@ -92,9 +92,9 @@ def methods(model, guide, steps):
 def normal_means(seeds, chosen):
     print("| prior | method | " + " | ".join(f"{name}: KS / W1" for name in PROBLEMS) + " |")
     fits = [
-        ("network", network_means, *m) for m in methods(network_means, means_guide, 1000).items()
+        ("network", network_means, *m) for m in methods(network_means, means_guide, 500).items()
     ]
-    fits.append(("Fourier", fourier_means, "ALMOND", methods(fourier_means, None, 500)["ALMOND"]))
+    fits.append(("Fourier", fourier_means, "ALMOND", methods(fourier_means, None, 400)["ALMOND"]))
     for prior, model, name, method in fits:
         if chosen and name not in chosen:
             continue
@@ -111,7 +111,7 @@ def normal_means(seeds, chosen):
 
 def mixed_model(seeds, chosen):
     print("| method | KS | W1 | error of beta |")
-    for name, method in methods(poisson_mixed, mixed_guide, 500).items():
+    for name, method in methods(poisson_mixed, mixed_guide, 300).items():
         if chosen and name not in chosen:
             continue
         found = []

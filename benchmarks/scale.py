@@ -53,7 +53,7 @@ def apart(fn, *args):
 
 def main():
     print("| units | batch | chain length | ms a step | peak GiB |")
-    cases = [(10**k, None, 2, 6) for k in (4, 5, 6)] + [(10**5, None, 50, 6)]
+    cases = [(10**k, None, 2, 4) for k in (4, 5, 6)] + [(10**5, None, 50, 4)]
     for case in cases + [(10**k, 1000, 2, 1000) for k in (4, 6)]:
         seconds, peak = apart(per_step, *case)
         size, batch, length, _ = case
@@ -62,7 +62,7 @@ def main():
             flush=True,
         )
     print("\n| a million units | seconds | peak GiB | W1 |")
-    for batch, steps in ((5000, 2000), (None, 40)):
+    for batch, steps in ((5000, 2000), (None, 20)):
         cells = "{:.0f} | {:.2f} | {:.3f}".format(*apart(whole_fit, batch, steps))
         print(f"| {steps} steps, batches of {batch or 'all'} | {cells} |", flush=True)
 

@@ -9,4 +9,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toenail", help=mixed_problems.toenail.__doc__)
     toenail = parser.parse_args().toenail
-    print(table(speed_distribution.rows() + speed_almond.rows(toenail)))
+    print(table(speed_distribution.rows()), flush=True)
+    for row in speed_almond.rows(toenail):
+        print(table([row]).splitlines()[-1], flush=True)

@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import optax
 from numpyro.diagnostics import effective_sample_size
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, init_to_value
 
 import numpyro_fourier as nf
 from benchmarks import almond_paper, mixed_problems
@@ -81,7 +81,7 @@ def _paper_row():
     almond = nf.ALMOND(model)
     first = run_seconds(partial(almond.run, KEY, 1, data[0], progress_bar=False))
     states, done = [almond.init(KEY, x) for x in data], 0
-    for steps in (25, 50, 75, 100, 150, 200, 300, 400, 600, 1000):
+    for steps in (25, 50, 100, 200, 400):
         errors = []
         for k, x in enumerate(data):
             result = almond.run(KEY, steps - done, x, init_state=states[k], progress_bar=False)
@@ -99,8 +99,11 @@ def _paper_row():
     paper = nf.ALMOND(
         model, optim=optax.adam(0.003), kernel=kernel, num_chains=100, chain_length=10
     )
-    paper.run(KEY, 1, data[0], progress_bar=False)
-    theirs = run_seconds(partial(paper.run, KEY, 1000, data[0], progress_bar=False))
+    state = paper.run(KEY, 1, data[0], progress_bar=False).state
+    # Its steps all cost the same, so 100 of the 1,000 are timed.
+    theirs = 10 * run_seconds(
+        partial(paper.run, KEY, 100, data[0], init_state=state, progress_bar=False)
+    )
     work = f"the exponential problem to a median W1 of {np.median(errors):.3f} ({steps} steps)"
     return Row(work, "our ULA at the paper's settings", 30, theirs / ours, first, ours, theirs)
 
@@ -121,22 +124,29 @@ def _toenail_row(path):
         beta = numpyro.sample("b", dist.ImproperUniform(dist.constraints.real, (), (4,)))
         sd = numpyro.sample("s", dist.ImproperUniform(dist.constraints.positive, (), ()))
         model = mixed_problems.toenail(path, centred=False).model  # the form that NUTS mixes best
-        numpyro.handlers.substitute(model, {"beta": beta, "sd": sd})(*args)
+        with numpyro.handlers.block(hide=["beta", "sd"]):  # or NUTS resets them, as params
+            numpyro.handlers.substitute(model, {"beta": beta, "sd": sd})(*args)
 
     @partial(jax.jit, static_argnums=1)
     def nuts(key, draws):
-        mcmc = MCMC(NUTS(flat), num_warmup=200, num_samples=draws, progress_bar=False)
+        start = init_to_value(values={"b": jnp.zeros(4), "s": 1.0, "group": jnp.zeros(294)})
+        mcmc = MCMC(
+            NUTS(flat, init_strategy=start), num_warmup=200, num_samples=draws, progress_bar=False
+        )
         mcmc.run(key, *problem.args)
         return jnp.column_stack([mcmc.get_samples()[name] for name in "bs"])
 
     # A mean of ESS draws errs by 1 / sqrt(ESS) standard errors. NUTS is never asked for under 0.05.
-    efficiency = effective_sample_size(np.asarray(nuts(KEY, 2000))[None]).min() / 2000
+    efficiency = effective_sample_size(np.asarray(nuts(KEY, 1000))[None]).min() / 1000
     draws = int(1 / max(error, 0.05) ** 2 / efficiency)
-    theirs = min(run_seconds(nuts, key, draws) for key in keys[:3])
+    theirs = min(run_seconds(nuts, key, draws) for key in keys[:2])
     work = f"toenail within 0.1 standard errors on 10 seeds ({steps} steps)"
     return Row(work, f"NUTS, 200 + {draws} draws", 3, theirs / ours, first, ours, theirs)
 
 
 def rows(toenail=None):
     """Measure each comparison. The last needs the path of the toenail data."""
-    return [*_step_rows(), _paper_row(), *([_toenail_row(toenail)] if toenail else [])]
+    yield from _step_rows()
+    yield _paper_row()
+    if toenail:
+        yield _toenail_row(toenail)

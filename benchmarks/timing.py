@@ -72,8 +72,8 @@ def table(rows: Iterable[Row]) -> str:
     for row in rows:
         target = f"{'at most ' * row.at_most}{row.target:g}x{'' if row.met else ' (missed)'}"
         lines.append(
-            f"| {row.work} | {row.against} | {1e3 * row.seconds:.1f} "
-            f"| {1e3 * row.baseline_seconds:.1f} | {row.ratio:.1f}x | {target} "
+            f"| {row.work} | {row.against} | {1e3 * row.seconds:.4g} "
+            f"| {1e3 * row.baseline_seconds:.4g} | {row.ratio:.1f}x | {target} "
             f"| {row.compile_seconds:.2f} |"
         )
     return "\n".join(lines)
