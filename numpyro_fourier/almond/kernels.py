@@ -65,7 +65,8 @@ def _propose(
     key: jax.Array, old: Particles, evaluate: Callable, factor: jax.Array, step_size: jax.Array
 ) -> tuple[Particles, jax.Array]:
     """One Euler step of the Langevin diffusion, and the log of its Metropolis-Hastings ratio."""
-    noise = jax.random.normal(key, old.position.shape)
+    # Without the barrier, XLA works the noise out again for everything that depends on it.
+    noise = jax.lax.optimization_barrier(jax.random.normal(key, old.position.shape))
     gamma = step_size[..., None]
     new = evaluate(old.position + colour(factor, gamma * old.slope + jnp.sqrt(2 * gamma) * noise))
     drift = jnp.sqrt(gamma / 2) * (old.slope + new.slope)

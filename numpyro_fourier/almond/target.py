@@ -28,6 +28,14 @@ def standard_normal(z: jax.Array) -> jax.Array:
     return -0.5 * (z**2 + math.log(2 * math.pi))
 
 
+def _total(terms: Params) -> jax.Array:
+    """The sum of every element. Terms of one shape share a reduction, which is slow on a CPU."""
+    by_shape: dict[tuple[int, ...], Any] = {}
+    for x in terms.values():
+        by_shape[x.shape] = by_shape.get(x.shape, 0) + x
+    return sum((x.sum() for x in by_shape.values()), jnp.zeros(()))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Target:
@@ -133,5 +141,4 @@ class Target:
             weights *= jnp.where(elements > 0, total_count / jnp.maximum(elements, 1), 1.0)
         if self.together is not None:
             units += jnp.where(self.together, loose / max(len(z), 1), 0.0)
-        total = sum((x.sum() for x in terms.values()), jnp.zeros(()))
-        return Parts(units, weights, total, prior, terms)
+        return Parts(units, weights, _total(terms), prior, terms)
