@@ -13,6 +13,8 @@ from numpyro_fourier.almond.layout import Structure
 from numpyro_fourier.almond.sites import Params
 from numpyro_fourier.almond.target import Target
 
+_CATCH_UP_JUMPS = 4
+
 
 class Tuning(NamedTuple):
     """What has been learned of each unit. Every array has one row for each."""
@@ -96,6 +98,21 @@ def jump(target: Target, theta: Params, z: jax.Array, key: jax.Array) -> jax.Arr
     usable = jnp.isfinite(new.units + new.prior + proposal.sum(-1))
     accept, _ = metropolis(key, jnp.where(usable, log_ratio, jnp.nan), target.together)
     return jnp.where(accept[..., None], proposal, z)
+
+
+def catch_up(
+    target: Target, kernel: Kernel, theta: Params, z: jax.Array, key: jax.Array
+) -> jax.Array:
+    """Refresh chains that last moved a whole pass ago, under other params.
+
+    Left in a trough that the prior has since dug, they would show a huge curvature, and so stall
+    the optimiser.
+    """
+    if not (kernel.prior_proposals and target.can_jump):
+        return z
+    return jax.lax.fori_loop(
+        0, _CATCH_UP_JUMPS, lambda i, z: jump(target, theta, z, subkey(key, 2**29 + 2**20 * i)), z
+    )
 
 
 def _rescue(particles: Particles) -> Particles:

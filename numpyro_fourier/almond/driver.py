@@ -15,7 +15,8 @@ from numpyro_fourier.almond.state import ALMONDRunResult, ALMONDState, Diverged,
 from numpyro_fourier.almond.step import MAX_STEPS_AT_ONCE, Settings, advance
 from numpyro_fourier.almond.target import Target
 
-_STRETCH_SECONDS = 0.25
+# Ctrl-C waits for a stretch to end, but each one begins by copying every chain.
+_STRETCH_SECONDS = 0.7
 
 estimates = jax.jit(constrain)
 

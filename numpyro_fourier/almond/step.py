@@ -173,7 +173,8 @@ def step(
 
     due = state.step >= state.next_refresh
     if batched:  # every step, since each meets other units
-        local = _refresh(target, settings, state, local)
+        z = chains.catch_up(target, kernel, theta, local.position, key)
+        local = _refresh(target, settings, state, local._replace(position=z))
     elif settings.optim is None or (structure.num_units and kernel.step_size is None):
         local = jax.lax.cond(
             due, lambda x: _refresh(target, settings, state, x), lambda x: x, local
