@@ -314,7 +314,7 @@ class ALMOND:
         posterior = self._posterior(rng_key, params, args, kwargs, init_state, precise=True)
         uncertainty = Uncertainty(posterior)
         posterior.warn_if_stuck()
-        for caveat in uncertainty.caveats():
+        for caveat in uncertainty.caveats() + uncertainty.notes():
             warnings.warn(caveat, ConvergenceWarning, stacklevel=2)
         return uncertainty.as_params()
 

@@ -115,7 +115,7 @@ def summarise(posterior: Posterior, state: ALMONDState) -> Summary:
         float(np.min(acceptance)),
         rhat,
         not any(faults),
-        messages,
+        messages + uncertainty.notes(),
         flags.tolist(),
     )
 

@@ -27,6 +27,7 @@ class Solution(NamedTuple):
     covariance: np.ndarray  # zero in the rows of those at a boundary
     boundary: np.ndarray
     singular: np.ndarray
+    absorbed: bool  # nothing would be singular if the nuisance params were held fixed
     mc_error: float  # the largest relative Monte Carlo error of a standard error
     remaining: np.ndarray  # the Newton step still to go in standard errors, beyond its noise
     resolution: float  # the largest Monte Carlo error of that
@@ -72,10 +73,15 @@ def solve(
     boundary = is_bounded & (own < np.maximum(_FLAT, np.where(slope < 1, slope / 0.35, 0)))
     boundary &= np.diag(matrix.mean(0))[:count] * unit**2 < np.maximum(_FLAT, 3 * slope)
     free = ~boundary
-    values, noise, vectors = _spectrum(profile[:, free][:, :, free])
-    # Along a curved ridge, what is left of the gradient passes for curvature.
-    doubt = (is_bounded * (_FLAT + 2 * slope) / unit**2)[free] @ vectors**2
-    tolerance = 3 * noise + doubt + rounding
+
+    def resolve(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        values, noise, vectors = _spectrum(samples[:, free][:, :, free])
+        # Along a curved ridge, what is left of the gradient passes for curvature.
+        doubt = (is_bounded * (_FLAT + 2 * slope) / unit**2)[free] @ vectors**2
+        return values, 3 * noise + doubt + rounding, vectors
+
+    absorbed = np.greater(*resolve(matrix[:, :count, :count])[:2]).all()
+    values, tolerance, vectors = resolve(profile)
     firm = values > tolerance
     inverse = np.zeros((count, count))
     inverse[np.ix_(free, free)] = vectors[:, firm] / values[firm] @ vectors[:, firm].T
@@ -98,6 +104,7 @@ def solve(
         inverse / np.outer(unit, unit),
         boundary,
         singular,
+        bool(absorbed),
         float(np.max(_error(changes)[~singular], initial=0.0)),
         np.maximum(np.abs(steps.mean(0)) - 2 * _error(steps), 0.0),
         float(np.max(_error(steps), initial=0.0)),
@@ -227,7 +234,7 @@ class Uncertainty:
                 "The other errors take that as fixed. A variance of zero means that the model "
                 "without that effect fits as well."
             )
-        if self.singular.any():
+        if self.singular.any() and not self.solution.absorbed:
             found.append(
                 "The information matrix is singular, so these have no standard error: "
                 f"{self.listed(self.singular)}. Either the fit has not converged, or the data "
@@ -239,6 +246,16 @@ class Uncertainty:
                 "Raise num_chains, or average over several keys."
             )
         return found
+
+    def notes(self) -> list[str]:
+        """Why errors are missing although nothing is amiss."""
+        if not (self.singular.any() and self.solution.absorbed):
+            return []
+        return [
+            f"The information is singular for {self.listed(self.singular)}, because nuisance "
+            "params such as Fourier coefficients can make up for a change there. That is usual "
+            "for the base of a learned distribution: interpret the distribution as a whole."
+        ]
 
 
 def _columns(chosen: np.ndarray) -> np.ndarray:

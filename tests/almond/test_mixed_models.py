@@ -1,5 +1,7 @@
 """Published mixed-model fits, and what is reported of a fit that is not regular."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -94,3 +96,17 @@ def test_params_that_the_data_cannot_separate_have_no_error():
     assert np.isnan(np.hstack([errors["twins"], errors["sd"], errors["sigma"]])).all()
     residuals = y - np.polyval(np.polyfit(x, y, 1), x)
     assert errors["slope"] == pytest.approx(residuals.std() / x.std() / 10, rel=0.05)
+
+
+def test_a_param_that_a_nuisance_absorbs_is_noted_without_a_warning():
+    y = np.random.default_rng(0).normal(1, 2, 100)
+
+    def model(y):
+        mean = numpyro.param("loc", 0.0) + numpyro.param("shape", 0.0, nuisance=True)
+        numpyro.sample("y", dist.Normal(mean, positive("sd", 1.0)), obs=y)
+
+    almond = nf.ALMOND(model)
+    with warnings.catch_warnings(action="error", category=nf.ConvergenceWarning):
+        summary = almond.summary(KEY, fit(almond, y), y)
+    assert summary.converged and "singular for loc, because nuisance" in summary.messages[0]
+    np.testing.assert_allclose(summary.standard_errors, [np.nan, y.std() / 200**0.5], rtol=0.01)
