@@ -113,7 +113,8 @@ class Estimator:
         self.at = (posterior.target, posterior.theta, self.basis)
         self.size, self.is_bounded = basis.shape[1], is_bounded
         self.cost = posterior.target.size * (2 * self.size + 1) * posterior.num_chains
-        self.budget = int(np.clip(_WORK / self.cost, 16, 4096))  # draws for each chain
+        work = _WORK * posterior.effort
+        self.budget = int(np.clip(work / self.cost, 16, 4096))  # draws for each chain
 
     def _draws(self, count: int) -> Iterator[jax.Array]:
         """Draws in batches of one shape, in which the chain changes fastest."""

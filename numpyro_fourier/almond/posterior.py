@@ -97,6 +97,8 @@ class Posterior:
             drawn = start.chain_values(sharding.local(state))
         self.survey = Survey(call, outline, constraints, self.theta)
         self.num_chains = max(4 * precise, num_chains or self.survey.num_chains(precise))
+        # Asking for more chains must buy more work, and not only split the same work further.
+        self.effort = max(1.0, (num_chains or 0) / self.survey.num_chains(False))
         self.position = jnp.asarray(self.survey.start(seed, self.num_chains, drawn))
         self.rng = self.survey.prober.rng
         self.target = Target(call, outline, self.survey.layout, constraints)
