@@ -1,6 +1,7 @@
 """SVI's interface: steps, resumption, compilation, interruption and divergence."""
 
 import _thread
+import signal
 import threading
 from dataclasses import replace
 
@@ -97,11 +98,14 @@ def test_posterior_and_likelihood_on_new_data(almond):
         almond.sample_posterior(KEY, params, x, num_samples=10**11)
 
 
-def test_ctrl_c_keeps_the_fit(almond):
+def test_ctrl_c_keeps_the_fit(almond, request):
+    # A background job ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     start = fit(almond, X, steps=1).state
     threading.Timer(1.5, _thread.interrupt_main).start()
     with pytest.raises(nf.Interrupted) as caught:
-        fit(almond, X, steps=10**9, init_state=start)
+        fit(almond, X, steps=10**6, init_state=start)
     result = caught.value.result
     assert isinstance(caught.value, KeyboardInterrupt)
     assert fit(almond, X, steps=1 + len(result.losses)).params == result.params
