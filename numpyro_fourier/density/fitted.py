@@ -1,6 +1,7 @@
 """Reading a fitted density back out of a model."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -18,10 +19,30 @@ from numpyro_fourier.density.censoring import Censored
 _DENSITIES_AT_ONCE = 2**20
 
 
-def _trace(model: Callable, values: Mapping, seed: int, args: Any, kwargs: Any) -> dict[str, Any]:
-    substituted = handlers.substitute(handlers.seed(model, seed), dict(values))
-    with handlers.block():
-        return handlers.trace(substituted).get_trace(*args, **kwargs)
+class _Reached(BaseException):
+    """Not an Exception, so that a model's own error handling lets it pass."""
+
+
+class _Until(handlers.trace):
+    """A trace that ends at a sample site, before the cost of compiling a draw from it."""
+
+    def __init__(self, fn: Callable, site: str | None) -> None:
+        super().__init__(fn)
+        self.site = site
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["name"] == self.site:
+            self.trace[msg["name"]] = msg
+            raise _Reached
+
+
+def _trace(
+    model: Callable, values: Mapping, site: str | None, args: Any, kwargs: Any, seed: int = 0
+) -> dict[str, Any]:
+    tracer = _Until(handlers.substitute(handlers.seed(model, seed), dict(values)), site)
+    with handlers.block(), suppress(_Reached):
+        tracer(*args, **kwargs)
+    return tracer.trace
 
 
 def _at_site(trace: dict[str, Any], site: str) -> Any:
@@ -43,12 +64,12 @@ def _at_site(trace: dict[str, Any], site: str) -> Any:
 
 def _needed(model: Callable, values: Mapping, site: str, args: Any, kwargs: Any) -> list[str]:
     """Return the params, latents and subsamples that ``values`` lacks and the site depends on."""
-    trace = _trace(model, values, 0, args, kwargs)
+    trace = _trace(model, values, site, args, kwargs)
     _at_site(trace, site)
     missing = {
         name: s["value"]
         for name, s in trace.items()
-        if name not in values
+        if name not in (*values, site)
         and not s.get("_control_flow_done")
         and (
             s["type"] == "param"
@@ -63,14 +84,14 @@ def _needed(model: Callable, values: Mapping, site: str, args: Any, kwargs: Any)
 
         def run(value: Any) -> None:
             with jax.ensure_compile_time_eval():
-                found = _at_site(_trace(model, {**values, name: value}, 0, args, kwargs), site)
+                found = _at_site(_trace(model, {**values, name: value}, site, args, kwargs), site)
             traced.append(not inputs.is_concrete(found))
 
         try:
             jax.eval_shape(run, missing[name])
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             # The model needs this value to build itself, so see whether another changes the site.
-            other = _at_site(_trace(model, values, 1, args, kwargs), site)
+            other = _at_site(_trace(model, values, site, args, kwargs, seed=1), site)
             pairs = zip(*map(jax.tree.leaves, (other, _at_site(trace, site))), strict=False)
             return not all(np.array_equal(a, b) for a, b in pairs)
         return traced[0]
@@ -110,7 +131,7 @@ def fitted_distribution(
     _check_mapping(params, "params", "result.params")
     if inputs.is_concrete(dict(params), args, kwargs, jnp.zeros(()) + 0):
         _require(model, params, "params", site, args, kwargs)
-    return _at_site(_trace(model, params, 0, args, kwargs), site)
+    return _at_site(_trace(model, params, site, args, kwargs), site)
 
 
 def density_draws(
@@ -147,7 +168,7 @@ def density_draws(
         shapes = {name: value.shape for name, value in draws.items()}
         raise ValueError(f"`samples` needs one row a draw in every entry, but has shapes {shapes}.")
 
-    trace = _trace(model, {}, 0, args, kwargs)
+    trace = _trace(model, {}, None, args, kwargs)
     for name in draws.keys() & trace.keys():
         if draws[name].ndim != jnp.ndim(trace[name]["value"]) + 1:
             raise ValueError(
@@ -158,7 +179,7 @@ def density_draws(
     _require(model, first, "samples", site, args, kwargs)
 
     def density(draw: dict[str, Array]) -> Array:
-        found = _at_site(_trace(model, draw, 0, args, kwargs), site)
+        found = _at_site(_trace(model, draw, site, args, kwargs), site)
         values = jnp.reshape(points, (-1,) + (1,) * len(found.batch_shape))
         return jnp.exp(found.log_prob(values))
 
