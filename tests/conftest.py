@@ -14,6 +14,11 @@ os.environ.setdefault(
 )
 
 
+def pytest_collection_modifyitems(items):
+    # The README's fit is the longest, so started last it would leave the other core idle.
+    items.sort(key=lambda item: item.path.name != "test_readme.py")
+
+
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     """Run a test in each precision."""

@@ -54,6 +54,7 @@ def test_the_convergence_plot(readme):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_almond_ends_near_the_quadrature_optimum():
     rng = np.random.default_rng(0)
     x = rng.normal(rng.normal(3.0 * (rng.random(500) < 0.6), 0.5), 1)

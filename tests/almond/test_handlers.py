@@ -27,6 +27,8 @@ from tests.almond.models import (
 )
 from tests.references.marginal import hidden_markov, maximise
 
+pytestmark = pytest.mark.slow
+
 
 def test_masks_factors_and_scales():
     rng = np.random.default_rng(0)

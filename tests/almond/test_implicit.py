@@ -11,6 +11,7 @@ from benchmarks.normal_means import PROBLEMS, distances, empirical_cdf
 from tests.almond.models import KEY, fit
 
 
+@pytest.mark.slow
 def test_a_skewed_prior_is_learned_and_its_weights_are_nuisances():
     problem, rng = PROBLEMS["exponential"], np.random.default_rng(0)
     covariate = rng.standard_normal(1000)

@@ -56,6 +56,7 @@ def test_fixed_ula_finds_the_wrong_variance_and_the_schedule_the_right_one():
     assert (np.diff(trace["step_size"]) < 0).all() and time[-1] > 1.5 * time[0]
 
 
+@pytest.mark.slow
 def test_stuck_chains_are_not_called_converged():
     x = normal_means_data()
     almond = nf.ALMOND(normal_means, kernel=nf.MALA(step_size=1e4, prior_proposals=False))

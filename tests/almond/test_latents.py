@@ -15,6 +15,8 @@ from benchmarks.mixed_problems import positive
 from tests.almond.models import KEY, fit, num_units
 from tests.references.marginal import integrate, maximise, normal, same
 
+pytestmark = pytest.mark.slow
+
 
 def check_everything(almond, exact, *args):
     result = fit(almond, *args, steps=1000)

@@ -7,7 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.almond.models import normal_means_data, normal_means_exact
+
+pytestmark = pytest.mark.slow
 
 
 def reports(*argument_lists):

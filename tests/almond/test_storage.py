@@ -29,6 +29,7 @@ def almond():
     return nf.ALMOND(normal_means)
 
 
+@pytest.mark.slow
 def test_50_steps_and_50_more_in_a_new_process_equal_100(almond, tmp_path):
     path = tmp_path / "fit"
     almond.save(path, fit(almond, X, steps=50).state)

@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 
 import numpyro_fourier as nf
 from examples import autoregressive, conditional
+
+pytestmark = pytest.mark.slow
 
 
 def test_regression_finds_the_noise_turning_bimodal():

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -22,6 +23,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 def test_quantiles_and_draws_of_a_stretched_tail(dtype):
     density = nf.FourierBasis(PAIRS, dist.Weibull(8.0, 0.55))
     exact = fourier.Density(PAIRS, stats.weibull_min(0.55, scale=8))
@@ -32,6 +34,7 @@ def test_quantiles_and_draws_of_a_stretched_tail(dtype):
     assert stats.kstest(draws, exact.cdf).pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_truncated_quantiles_of_a_stretched_tail(dtype):
     density = nf.FourierBasis(PAIRS, dist.Weibull(8.0, 0.55)).truncated(20.0, np.inf)
     exact = fourier.Density(PAIRS, stats.weibull_min(0.55, scale=8))
