@@ -162,6 +162,16 @@ def _check_weights(outline: Outline, weights: Arrays, term_units: Arrays) -> Non
             )
 
 
+@compiled
+def _index_error(
+    call: Call, constraints: Params, theta: Params, z: Params, *, outline: Outline
+) -> checkify.Error:
+    def evaluate() -> Params:
+        return log_probs(call, constraints, theta, z, outline)
+
+    return checkify.checkify(evaluate, checkify.index_checks)()[0]
+
+
 def _check_indices(prober: Prober, z: Arrays) -> None:
     """JAX reads an index past the end as the last, so that codes counted from 1 fit silently."""
     call = prober.call
@@ -182,13 +192,7 @@ def _check_indices(prober: Prober, z: Arrays) -> None:
         given, beyond, first = (terms(position, x) for x in (array, array + top, array * ~top))
         if not all(map(np.array_equal, given, beyond)) or all(map(np.array_equal, given, first)):
             continue
-
-        def evaluate(call: Call) -> Params:
-            return log_probs(
-                call, prober.constraints, prober.theta, jax.device_put(z), prober.outline
-            )
-
-        if jax.jit(checkify.checkify(evaluate, checkify.index_checks))(call)[0].get():
+        if _index_error(call, prober.constraints, prober.theta, z, outline=prober.outline).get():
             raise ValueError(
                 f"`{names[position]}` is used as an index, but its value {array.max()} at "
                 f"{first_row(top)} is past the end. Number the groups from 0, for example with "

@@ -153,7 +153,9 @@ class Survey:
                 upper = _unexplained(middle, high, width) > _unexplained(low, middle, width)
                 at += upper[:, None] * width
                 low, high = np.where(upper, [middle, high], [low, middle])
-            size = _unexplained(low, high, width)
+                size = _unexplained(low, high, width)
+                if width <= 1 / 16 and (size < 0.005).all():
+                    break
             jumps = np.isfinite(size) & (
                 size > 0.05 + 1e-4 * np.abs(low[0]) + width * np.abs(low[1])
             )

@@ -66,6 +66,24 @@ def test_neither_longer_chains_nor_new_data_compile_again(almond):
     assert 0.6 < trace["acceptance_rate"][-1] < 0.9
 
 
+def test_new_group_codes_are_checked_without_compiling_again():
+    traces = []
+
+    def model(group, y):
+        traces.append(None)
+        with numpyro.plate("groups", 2):
+            u = numpyro.sample("u", dist.Normal(numpyro.param("mu", 0.0), 1.0))
+        numpyro.sample("y", dist.Normal(u[group], 1.0), obs=y)
+
+    almond = nf.ALMOND(model)
+    almond.init(KEY, [0, 0, 1, 1], X[:4])
+    before = len(traces)
+    almond.init(KEY, [0, 1, 0, 1], X[:4])
+    with pytest.raises(ValueError, match="`group` is used as an index"):
+        almond.init(KEY, [0, 1, 0, 2], X[:4])
+    assert len(traces) == before
+
+
 def test_the_loss_is_the_mean_negative_log_joint(almond):
     state = almond.init(KEY, X, init_params={"mu": 1, "sd": 2})
     assert almond.get_params(state) == pytest.approx({"mu": 1.0, "sd": 2.0})
