@@ -24,18 +24,24 @@ def _groups(target: Target, theta: Params, block: Block, key: jax.Array) -> dict
     outline, params = target.outline, constrain(target.constraints, theta)
 
     def one_draw(z: jax.Array, key: jax.Array) -> dict[str, Params]:
-        trace_key, predict_key = jax.random.split(key)
-        trace, values = trace_at(target, theta, z, trace_key)
-        latents = {site.name: values[site.name] for site in outline.latents + outline.discrete}
+        trace, values = trace_at(target, theta, z, key)
         return {
             "posterior": values,
-            "posterior_predictive": predict(target.call, outline, params, latents, predict_key),
             "log_likelihood": {name: x[1] for name, x in observations(trace, outline).items()},
             "sample_stats": {"lp": target.parts(theta, z).total},
         }
 
-    groups = each_draw(one_draw, block, key)
+    def fresh_data(draw: tuple[Params, jax.Array]) -> Params:
+        return predict(target.call, outline, params, *draw)
+
+    trace_key, predict_key = jax.random.split(key)
+    groups = each_draw(one_draw, block, trace_key)
     groups["sample_stats"]["acceptance_rate"] = block.acceptance
+    latents = {s.name: groups["posterior"][s.name] for s in outline.latents + outline.discrete}
+    # Not vmap: it compiles a rejection loop's test twice, and if the two round differently the
+    # loop never ends. NumPyro's binomial sampler does that under JAX 0.10.
+    draws = latents, jax.random.split(predict_key, block.acceptance.shape)
+    groups["posterior_predictive"] = jax.lax.map(lambda row: jax.lax.map(fresh_data, row), draws)
     return groups
 
 

@@ -92,3 +92,17 @@ def test_no_latents_give_no_posterior_and_no_penalty():
     found = idata.constant_data["log_marginal_likelihood"]
     assert found.dims == ("rows",)
     np.testing.assert_allclose(found, stats.norm.logpdf(Y, 0, 2), atol=1e-4)
+
+
+def test_predictive_counts_follow_the_binomial():
+    trials, chance = np.array([0, 3, 40, 40, 14053]), np.array([0.5, 0.9, 0.02, 0.5, 0.3])
+
+    def counts(trials):
+        with numpyro.plate("copies", 20, dim=-2), numpyro.plate("rows", 5):
+            numpyro.sample("y", dist.Binomial(trials, chance), obs=np.zeros((20, 5), int))
+
+    draws = export(counts, trials, marginal=False).posterior_predictive["y"].values.reshape(-1, 5)
+    assert draws.dtype.kind == "i"
+    exact, rng = stats.binom(trials, chance), np.random.default_rng(0)
+    uniform = exact.cdf(draws - 1) + rng.random(draws.shape) * exact.pmf(draws)
+    assert stats.kstest(uniform, "uniform").pvalue.min() > 0.001

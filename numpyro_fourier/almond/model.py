@@ -238,6 +238,14 @@ def site_values(
     return {name: site for name, site in trace.items() if _RECORD not in name}
 
 
+def _sample(fn: dist.Distribution, key: jax.Array) -> jax.Array:
+    base = fn.base_dist if isinstance(fn, dist.ExpandedDistribution) else fn
+    if type(base) in (dist.BinomialProbs, dist.BinomialLogits):
+        # NumPyro draws these one element at a time, which is several times slower.
+        return jax.random.binomial(key, base.total_count, base.probs, fn.shape()).astype(int)
+    return fn.sample(key)
+
+
 def predict(call: Call, outline: Outline, params: Params, values: Params, key: jax.Array) -> Params:
     """Fresh data at every observed site, given the latents' constrained ``values``."""
     observed = [site.name for site in outline.sites if site.kind == "observed"]
@@ -252,7 +260,7 @@ def predict(call: Call, outline: Outline, params: Params, values: Params, key: j
         site_key = jax.random.fold_in(key, observed.index(site["name"]))
         site_key = jax.random.fold_in(site_key, site["infer"].get("_scan_current_index", 0))
         try:
-            return fn.sample(site_key)
+            return _sample(fn, site_key)
         except (NotImplementedError, TypeError, ValueError) as error:
             skipped.append(site["name"])
             warnings.warn(
