@@ -220,6 +220,10 @@ def _integrate(posterior: Posterior, weights: np.ndarray, goal: float) -> tuple[
             or work * (4 if stages else 32) * _REPLICATES > 10 * _WORK
         ):
             break
+    # A large unit's proposal is normal, so uneven weights may have no variance. More replicates
+    # then shrink the error far more slowly than its estimate, and earn no credit.
+    uneven = (dim > _SMALL and not stages) & (size < _REPLICATES * count / 2)
+    least = np.where(uneven, 1 / size, 0.0)
     limit = min(max(_WORK / work, _REPLICATES), 2**24 / len(value), 1024)
     while np.sum(weights**2 * variance) > goal**2 and 2 * len(found) <= limit:
         found += [replicate(stages) for _ in found]
@@ -232,7 +236,7 @@ def _integrate(posterior: Posterior, weights: np.ndarray, goal: float) -> tuple[
             ConvergenceWarning,
             stacklevel=4,
         )
-    return value, float(np.sqrt(np.sum(weights**2 * variance)))
+    return value, float(np.sqrt(np.sum(weights**2 * np.maximum(variance, least))))
 
 
 @compiled
