@@ -62,9 +62,8 @@ def main():
             flush=True,
         )
     print("\n| a million units | seconds | peak GiB | W1 |")
-    for batch, steps in ((5000, 2000), (None, 20)):
-        cells = "{:.0f} | {:.2f} | {:.3f}".format(*apart(whole_fit, batch, steps))
-        print(f"| {steps} steps, batches of {batch or 'all'} | {cells} |", flush=True)
+    cells = "{:.0f} | {:.2f} | {:.3f}".format(*apart(whole_fit, 5000, 800))
+    print(f"| 800 steps, batches of 5,000 | {cells} |")
 
 
 if __name__ == "__main__":
