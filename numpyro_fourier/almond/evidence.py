@@ -224,6 +224,7 @@ def _integrate(posterior: Posterior, weights: np.ndarray, goal: float) -> tuple[
     # then shrink the error far more slowly than its estimate, and earn no credit.
     uneven = (dim > _SMALL and not stages) & (size < _REPLICATES * count / 2)
     least = np.where(uneven, 1 / size, 0.0)
+    goal = 0.0 if uneven.any() else goal  # stopping when it looks precise would favour low values
     limit = min(max(_WORK / work, _REPLICATES), 2**24 / len(value), 1024)
     while np.sum(weights**2 * variance) > goal**2 and 2 * len(found) <= limit:
         found += [replicate(stages) for _ in found]

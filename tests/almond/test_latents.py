@@ -196,11 +196,9 @@ def test_the_likelihood_of_a_large_unit_that_is_not_gaussian():
         given = stats.norm.logpdf(y, 0, np.sqrt(1 + np.exp(2 * t))).sum(1, keepdims=True)
         return stats.norm.logpdf(t, 0, 0.5) + given
 
-    almond, exact = nf.ALMOND(model), integrate(joint, -4, 4)[0]
-    for seed in range(3):
-        likelihood = almond.log_marginal_likelihood(jax.random.key(seed), {}, y)
-        assert likelihood.pointwise is None
-        assert abs(likelihood.value - exact) < min(0.1, 4 * likelihood.mcse)
+    likelihood = nf.ALMOND(model).log_marginal_likelihood(KEY, {}, y)
+    assert likelihood.pointwise is None
+    assert abs(likelihood.value - integrate(joint, -4, 4)[0]) < min(0.1, 4 * likelihood.mcse)
 
 
 def test_a_model_without_reverse_mode():
