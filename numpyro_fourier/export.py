@@ -38,8 +38,8 @@ def _groups(target: Target, theta: Params, block: Block, key: jax.Array) -> dict
     groups = each_draw(one_draw, block, trace_key)
     groups["sample_stats"]["acceptance_rate"] = block.acceptance
     latents = {s.name: groups["posterior"][s.name] for s in outline.latents + outline.discrete}
-    # Not vmap: it compiles a rejection loop's test twice, and if the two round differently the
-    # loop never ends. NumPyro's binomial sampler does that under JAX 0.10.
+    # Under vmap and JAX 0.10, NumPyro's binomial sampler can loop for ever. The likely cause, two
+    # copies of the loop's test that round differently, could strike any rejection sampler.
     draws = latents, jax.random.split(predict_key, block.acceptance.shape)
     groups["posterior_predictive"] = jax.lax.map(lambda row: jax.lax.map(fresh_data, row), draws)
     return groups

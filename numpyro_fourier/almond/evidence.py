@@ -220,8 +220,8 @@ def _integrate(posterior: Posterior, weights: np.ndarray, goal: float) -> tuple[
             or work * (4 if stages else 32) * _REPLICATES > 10 * _WORK
         ):
             break
-    # A large unit's proposal is normal, so uneven weights may have no variance. More replicates
-    # then shrink the error far more slowly than its estimate, and earn no credit.
+    # A large unit's proposal is normal, so uneven weights may have infinite variance. More
+    # replicates then shrink the error far more slowly than its estimate, and earn no credit.
     uneven = (dim > _SMALL and not stages) & (size < _REPLICATES * count / 2)
     least = np.where(uneven, 1 / size, 0.0)
     goal = 0.0 if uneven.any() else goal  # stopping when it looks precise would favour low values

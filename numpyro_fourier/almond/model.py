@@ -241,7 +241,7 @@ def site_values(
 def _sample(fn: dist.Distribution, key: jax.Array) -> jax.Array:
     base = fn.base_dist if isinstance(fn, dist.ExpandedDistribution) else fn
     if type(base) in (dist.BinomialProbs, dist.BinomialLogits):
-        # NumPyro draws these one element at a time, which is several times slower.
+        # NumPyro draws these one element at a time, several times slower under JAX 0.10.
         return jax.random.binomial(key, base.total_count, base.probs, fn.shape()).astype(int)
     return fn.sample(key)
 

@@ -154,6 +154,7 @@ class Survey:
                 at += upper[:, None] * width
                 low, high = np.where(upper, [middle, high], [low, middle])
                 size = _unexplained(low, high, width)
+                # Halving cannot turn so little into a jump, and each costs a pass over the data.
                 if width <= 1 / 16 and (size < 0.005).all():
                     break
             jumps = np.isfinite(size) & (
