@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_fourier.density.fits.inputs import as_vector
-from numpyro_fourier.density.fits.prior import PriorFit
-from numpyro_fourier.density.fits.results import Fit
-from numpyro_fourier.density.fits.samples import rounding_step
-from numpyro_fourier.density.fits.supports import Support
+from numpyro_fourier.fits.inputs import as_vector
+from numpyro_fourier.fits.prior import PriorFit
+from numpyro_fourier.fits.results import Fit
+from numpyro_fourier.fits.samples import rounding_step
+from numpyro_fourier.fits.supports import Support
 from numpyro_fourier.plots.canvas import BLUE, GREY, VERMILION, column_name, pyplot
 
 _POINTS = 800

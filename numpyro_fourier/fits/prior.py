@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_fourier.density.fits import inputs
-from numpyro_fourier.density.fits.bases import candidate_bases
-from numpyro_fourier.density.fits.layout import Layout, locate, stable_range, survey
-from numpyro_fourier.density.fits.likelihood import Likelihood
-from numpyro_fourier.density.fits.marginals import Rows, build_kernel, distinct_rows
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.optimum import Optimum
-from numpyro_fourier.density.fits.posterior import Posterior
-from numpyro_fourier.density.fits.quadrature import refine_mesh
-from numpyro_fourier.density.fits.results import Fit
-from numpyro_fourier.density.fits.selection import fit_base, polish, promising_starts, search
-from numpyro_fourier.density.fits.supports import Support, parse_support
-from numpyro_fourier.density.fits.threads import one_blas_thread
+from numpyro_fourier.fits import inputs
+from numpyro_fourier.fits.bases import candidate_bases
+from numpyro_fourier.fits.layout import Layout, locate, stable_range, survey
+from numpyro_fourier.fits.likelihood import Likelihood
+from numpyro_fourier.fits.marginals import Rows, build_kernel, distinct_rows
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.optimum import Optimum
+from numpyro_fourier.fits.posterior import Posterior
+from numpyro_fourier.fits.quadrature import refine_mesh
+from numpyro_fourier.fits.results import Fit
+from numpyro_fourier.fits.selection import fit_base, polish, promising_starts, search
+from numpyro_fourier.fits.supports import Support, parse_support
+from numpyro_fourier.fits.threads import one_blas_thread
 
 _MAX_SURVEYED = 1000
 _MAX_MESHES = 4

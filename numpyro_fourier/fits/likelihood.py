@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from numpyro_fourier.density.fits.supports import Support
+from numpyro_fourier.fits.supports import Support
 
 # Every call has this shape, so a likelihood is compiled once for any number of rows.
 _BATCH = 2048

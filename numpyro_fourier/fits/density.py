@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_fourier.density.fits import inputs, samples
-from numpyro_fourier.density.fits.bases import Frame, candidate_bases
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.optimum import Optimum
-from numpyro_fourier.density.fits.results import Fit
-from numpyro_fourier.density.fits.selection import (
+from numpyro_fourier.fits import inputs, samples
+from numpyro_fourier.fits.bases import Frame, candidate_bases
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.optimum import Optimum
+from numpyro_fourier.fits.results import Fit
+from numpyro_fourier.fits.selection import (
     MAX_CHOSEN_FREQS,
     fit_base,
     most_central,
@@ -17,8 +17,8 @@ from numpyro_fourier.density.fits.selection import (
     promising_starts,
     search,
 )
-from numpyro_fourier.density.fits.supports import Support, parse_support
-from numpyro_fourier.density.fits.threads import one_blas_thread
+from numpyro_fourier.fits.supports import Support, parse_support
+from numpyro_fourier.fits.threads import one_blas_thread
 
 # Fewer distinct values than this cannot inform a skew and a tail weight.
 _MIN_FOR_SHAPE = 15

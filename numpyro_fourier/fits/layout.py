@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numpyro_fourier.density.fits.bases import Frame
-from numpyro_fourier.density.fits.likelihood import NODES
-from numpyro_fourier.density.fits.quadrature import LogLikelihood, panel_nodes
-from numpyro_fourier.density.fits.samples import weighted_quantile
-from numpyro_fourier.density.fits.supports import Support
+from numpyro_fourier.fits.bases import Frame
+from numpyro_fourier.fits.likelihood import NODES
+from numpyro_fourier.fits.quadrature import LogLikelihood, panel_nodes
+from numpyro_fourier.fits.samples import weighted_quantile
+from numpyro_fourier.fits.supports import Support
 
 _EVEN = np.linspace(-1, 1, NODES)
 _MAX_ZOOMS = 30

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_expit
 
-from numpyro_fourier.density.fits import quadrature
-from numpyro_fourier.density.fits.bases import Frame
-from numpyro_fourier.density.fits.likelihood import Likelihood
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.observations import Kernel
-from numpyro_fourier.density.fits.quadrature import POINTS, RULE, LogDensity, Panels
+from numpyro_fourier.fits import quadrature
+from numpyro_fourier.fits.bases import Frame
+from numpyro_fourier.fits.likelihood import Likelihood
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.observations import Kernel
+from numpyro_fourier.fits.quadrature import POINTS, RULE, LogDensity, Panels
 
 _PANELS_PER_BLOCK = 2**15
 # Beyond this many distinct rows, those with nearly the same likelihood share a row of the kernel.

@@ -10,7 +10,7 @@ from scipy import optimize, special, stats
 
 import numpyro_fourier as nf
 from benchmarks.normal_means import PROBLEMS, distances
-from numpyro_fourier.density.fits import marginals
+from numpyro_fourier.fits import marginals
 from tests.references import marginals as reference
 
 pytestmark = pytest.mark.filterwarnings(

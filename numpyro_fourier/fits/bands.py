@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import softmax
 
-from numpyro_fourier.density.fits.model import Expansion
-from numpyro_fourier.density.fits.optimum import Optimum
-from numpyro_fourier.density.fits.threads import one_blas_thread
+from numpyro_fourier.fits.model import Expansion
+from numpyro_fourier.fits.optimum import Optimum
+from numpyro_fourier.fits.threads import one_blas_thread
 
 _DRAWS = 4000
 _BLOCK = 256

@@ -11,8 +11,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 from scipy.special import expit, logit, ndtr, ndtri
 
-from numpyro_fourier.density.fits.supports import Support
-from numpyro_fourier.density.fits.warps import (
+from numpyro_fourier.fits.supports import Support
+from numpyro_fourier.fits.warps import (
     OddsTransform,
     SinhTransform,
     SkewTransform,

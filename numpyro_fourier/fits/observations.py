@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from numpyro_fourier.density.fits.model import Expansion, Model
+from numpyro_fourier.fits.model import Expansion, Model
 
 Derivatives = tuple[np.ndarray, np.ndarray]
 

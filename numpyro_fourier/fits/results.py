@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from numpyro_fourier.density.distribution import FourierBasis
-from numpyro_fourier.density.fits.bands import credible_band
-from numpyro_fourier.density.fits.inputs import as_number, finite_array, warn
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.optimum import Optimum
+from numpyro_fourier.fits.bands import credible_band
+from numpyro_fourier.fits.inputs import as_number, finite_array, warn
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.optimum import Optimum
 
 
 class Fit:

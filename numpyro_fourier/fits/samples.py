@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.polynomial.legendre import leggauss
 
-from numpyro_fourier.density.fits.observations import Cells, Points
-from numpyro_fourier.density.fits.supports import Support
+from numpyro_fourier.fits.observations import Cells, Points
+from numpyro_fourier.fits.supports import Support
 
 _MAX_POINTS = 3000
 _MAX_CELLS = 400

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from numpyro_fourier.density.fits.bases import Frame, candidate_bases
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.observations import Kernel, Points
-from numpyro_fourier.density.fits.samples import as_cells
-from numpyro_fourier.density.fits.supports import parse_support
+from numpyro_fourier.fits.bases import Frame, candidate_bases
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.observations import Kernel, Points
+from numpyro_fourier.fits.samples import as_cells
+from numpyro_fourier.fits.supports import parse_support
 
 BASES = [
     base

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyroots
 from scipy.special import expit, log_expit
 
-from numpyro_fourier.density.fits.bases import Base
+from numpyro_fourier.fits.bases import Base
 
 _BLOCK = 16384
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from numpyro_fourier.density.fits.bases import Base
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.observations import Observations
-from numpyro_fourier.density.fits.optimum import Optimum, log_posterior, maximise
+from numpyro_fourier.fits.bases import Base
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.observations import Observations
+from numpyro_fourier.fits.optimum import Optimum, log_posterior, maximise
 
 MAX_CHOSEN_FREQS = 128
 # The penalty does the smoothing. A shorter series would assert that frequencies which the data

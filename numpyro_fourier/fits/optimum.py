@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_expit
 
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.observations import Observations
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.observations import Observations
 
 # A uniform prior on the point mass's probability has this precision in the log odds.
 _LOG_ODDS_PRECISION = 3 / np.pi**2

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import legendre
 
-from numpyro_fourier.density.fits.inputs import finite_array, warn
-from numpyro_fourier.density.fits.marginals import Rows, combine
-from numpyro_fourier.density.fits.model import Model
-from numpyro_fourier.density.fits.quadrature import TO_LEGENDRE, Panels
-from numpyro_fourier.density.fits.threads import one_blas_thread
+from numpyro_fourier.fits.inputs import finite_array, warn
+from numpyro_fourier.fits.marginals import Rows, combine
+from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.quadrature import TO_LEGENDRE, Panels
+from numpyro_fourier.fits.threads import one_blas_thread
 
 _TOLERANCE = 1e-6
 _TO_ANTIDERIVATIVE = legendre.legint(TO_LEGENDRE, lbnd=-1)
