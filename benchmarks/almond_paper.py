@@ -12,7 +12,7 @@ from numpyro.infer import Predictive
 from scipy import stats
 
 import numpyro_fourier as nf
-from benchmarks.normal_means import PROBLEMS, distances, empirical_cdf
+from problems.normal_means import PROBLEMS, distances, empirical_cdf
 
 
 def network_means(x):

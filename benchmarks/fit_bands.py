@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 import numpyro_fourier as nf
-from benchmarks.normal_means import GRID, PROBLEMS, Problem
+from problems.normal_means import GRID, PROBLEMS, Problem
 
 _CLAW = (stats.norm(), *(stats.norm(loc, 0.1) for loc in np.linspace(-1, 1, 5)))
 DENSITIES = {

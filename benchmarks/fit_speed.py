@@ -11,7 +11,7 @@ import numpy as np
 import numpyro_fourier as nf
 from benchmarks.fit_accuracy import unit_normal
 from benchmarks.fit_bands import DENSITIES
-from benchmarks.normal_means import PROBLEMS
+from problems.normal_means import PROBLEMS
 
 
 def measure(name: str, fit: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_fourier as nf
-from benchmarks import mixed_problems
+from problems import mixed
 
 SVI_STEPS = 20_000
 
@@ -37,13 +37,13 @@ def best_svi(problem):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toenail", help=mixed_problems.toenail.__doc__)
+    parser.add_argument("--toenail", help=mixed.toenail.__doc__)
     parser.add_argument("--seeds", type=int, default=10)
     options = parser.parse_args()
     names = ("cbpp", "sleepstudy", "penicillin")
     problems = {name: getattr(mixed_problems, name)() for name in names}
     if options.toenail:
-        problems["toenail"] = mixed_problems.toenail(options.toenail)
+        problems["toenail"] = mixed.toenail(options.toenail)
 
     print(
         "| data | seeds within 0.1 SE | worst miss, SE | first run, s | later, s "

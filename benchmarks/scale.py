@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 
 import numpyro_fourier as nf
-from benchmarks.normal_means import PROBLEMS, distances
+from problems.normal_means import PROBLEMS, distances
 
 PROBLEM, KEY = PROBLEMS["mixture"], jax.random.key(0)
 

@@ -2,12 +2,12 @@
 
 import argparse
 
-from benchmarks import mixed_problems, speed_almond, speed_distribution
 from benchmarks.timing import table
+from problems import mixed, speed_almond, speed_distribution
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toenail", help=mixed_problems.toenail.__doc__)
+    parser.add_argument("--toenail", help=mixed.toenail.__doc__)
     toenail = parser.parse_args().toenail
     print(table(speed_distribution.rows()), flush=True)
     for row in speed_almond.rows(toenail):

@@ -12,16 +12,17 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import numpyro_fourier as nf
-from benchmarks import almond_paper, mixed_problems
-from benchmarks.normal_means import PROBLEMS, distances, empirical_cdf
+from benchmarks import almond_paper
 from benchmarks.timing import Row, run_seconds
+from problems import mixed
+from problems.normal_means import PROBLEMS, distances, empirical_cdf
 
 KEY = jax.random.key(0)
 CHAINS, MOVES, STEPS = 4, 4, 500
 
 
 def normal_means(x):
-    mu, sd = numpyro.param("mu", 0.0), mixed_problems.positive("sd", 1.0)
+    mu, sd = numpyro.param("mu", 0.0), mixed.positive("sd", 1.0)
     with numpyro.plate("units", len(x)):
         numpyro.sample("x", dist.Normal(numpyro.sample("u", dist.Normal(mu, sd)), 1.0), obs=x)
 
@@ -109,7 +110,7 @@ def _paper_row():
 
 
 def _toenail_row(path):
-    problem, keys = mixed_problems.toenail(path), jax.random.split(KEY, 10)
+    problem, keys = mixed.toenail(path), jax.random.split(KEY, 10)
     almond = nf.ALMOND(problem.model)
     run = partial(almond.run, progress_bar=False)
     first = run_seconds(run, KEY, 1, *problem.args)
@@ -123,7 +124,7 @@ def _toenail_row(path):
     def flat(*args):
         beta = numpyro.sample("b", dist.ImproperUniform(dist.constraints.real, (), (4,)))
         sd = numpyro.sample("s", dist.ImproperUniform(dist.constraints.positive, (), ()))
-        model = mixed_problems.toenail(path, centred=False).model  # the form that NUTS mixes best
+        model = mixed.toenail(path, centred=False).model  # the form that NUTS mixes best
         with numpyro.handlers.block(hide=["beta", "sd"]):  # or NUTS resets them, as params
             numpyro.handlers.substitute(model, {"beta": beta, "sd": sd})(*args)
 

@@ -16,13 +16,13 @@ from numpyro_fourier.almond.weights import frequency_weights
 from numpyro_fourier.density.censoring import censored
 from numpyro_fourier.density.components import fourier_param, fourier_sample
 from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.fitted import density_draws, fitted_distribution
+from numpyro_fourier.density.transform import FourierBasisTransform
+from numpyro_fourier.export import to_arviz
 from numpyro_fourier.fits.density import DensityFit, fit_density
 from numpyro_fourier.fits.inputs import FitWarning
 from numpyro_fourier.fits.posterior import Posterior
 from numpyro_fourier.fits.prior import PriorFit, fit_prior
-from numpyro_fourier.density.fitted import density_draws, fitted_distribution
-from numpyro_fourier.density.transform import FourierBasisTransform
-from numpyro_fourier.export import to_arviz
 from numpyro_fourier.plots.convergence import plot_convergence
 from numpyro_fourier.plots.density import plot_density, plot_shrinkage
 

@@ -13,8 +13,8 @@ import pytest
 from scipy import special, stats
 
 import numpyro_fourier as nf
+from problems.exact import integrate
 from tests.almond.models import KEY, fit
-from tests.references.marginal import integrate
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import numpyro
 import numpyro.distributions as dist
 from scipy import stats
 
-from benchmarks.mixed_problems import positive
-from tests.references.marginal import Exact
+from problems.exact import Exact
+from problems.mixed import positive
 
 KEY = jax.random.key(0)
 

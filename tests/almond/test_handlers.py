@@ -16,7 +16,8 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 import numpyro_fourier as nf
-from benchmarks.mixed_problems import positive
+from problems.exact import hidden_markov, maximise
+from problems.mixed import positive
 from tests.almond.models import (
     KEY,
     fit,
@@ -25,7 +26,6 @@ from tests.almond.models import (
     normal_means_exact,
     num_units,
 )
-from tests.references.marginal import hidden_markov, maximise
 
 pytestmark = pytest.mark.slow
 

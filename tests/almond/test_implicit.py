@@ -7,7 +7,7 @@ import pytest
 from numpyro.infer import Predictive
 
 import numpyro_fourier as nf
-from benchmarks.normal_means import PROBLEMS, distances, empirical_cdf
+from problems.normal_means import PROBLEMS, distances, empirical_cdf
 from tests.almond.models import KEY, fit
 
 

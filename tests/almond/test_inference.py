@@ -16,7 +16,7 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import numpyro_fourier as nf
-from benchmarks.mixed_problems import positive
+from problems.mixed import positive
 from tests.almond.models import (
     KEY,
     fit,

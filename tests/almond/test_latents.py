@@ -11,9 +11,9 @@ from numpyro.distributions import constraints
 from scipy import stats
 
 import numpyro_fourier as nf
-from benchmarks.mixed_problems import positive
+from problems.exact import integrate, maximise, normal, same
+from problems.mixed import positive
 from tests.almond.models import KEY, fit, num_units
-from tests.references.marginal import integrate, maximise, normal, same
 
 pytestmark = pytest.mark.slow
 

@@ -1,0 +1,1 @@
+"""Models, data and reference answers that the tests and the benchmarks share."""
