@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     options = parser.parse_args()
     names = ("cbpp", "sleepstudy", "penicillin")
-    problems = {name: getattr(mixed_problems, name)() for name in names}
+    problems = {name: getattr(mixed, name)() for name in names}
     if options.toenail:
         problems["toenail"] = mixed.toenail(options.toenail)
 
