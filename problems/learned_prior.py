@@ -1,0 +1,49 @@
+"""Models with a normal or a learned prior, and truths from which to simulate them."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy import special, stats
+
+import numpyro_fourier as nf
+from problems.mixed import positive
+from problems.normal_means import Problem
+
+# Each has mean 0 and variance 1, as a standardized prior does.
+EFFECTS = {
+    "normal": Problem((1.0,), (stats.norm(),)),
+    "bimodal": Problem((0.5, 0.5), (stats.norm(-0.96, 0.28), stats.norm(0.96, 0.28))),
+}
+
+
+def normal_means(x, num_freqs=12):
+    """x = u + N(0, 1). With no frequencies, u is normal."""
+    prior = dist.Normal(numpyro.param("loc", 0.0), positive("scale", 1.0))
+    if num_freqs:
+        prior = nf.fourier_param("shape", num_freqs, prior, smoothness="auto")
+    with numpyro.plate("units", len(x)):
+        numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
+
+
+def logistic(x, y, num_freqs=8):
+    """A logistic regression with an intercept for each group. A group is a column of x and y."""
+    intercept, slope = numpyro.param("intercept", 0.0), numpyro.param("slope", 0.0)
+    sd, prior = positive("sd", 1.0), dist.Normal()
+    if num_freqs:
+        prior = nf.fourier_param("shape", num_freqs, smoothness="auto", standardize=True)
+    with numpyro.plate("groups", x.shape[1]):
+        u = numpyro.sample("u", prior)
+        with numpyro.plate("visits", x.shape[0]):
+            numpyro.sample("y", dist.Bernoulli(logits=intercept + slope * x + sd * u), obs=y)
+
+
+def simulate_logistic(truth, seed, groups=300, visits=10):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((visits, groups))
+    return x, rng.binomial(1, special.expit(-0.5 + x + 1.5 * truth.sample(rng, groups)))
+
+
+def bulk(truth, points=101):
+    """An even grid over the central 98% of a truth, on which to judge a band."""
+    u = np.linspace(-10, 10, 4001)
+    return np.linspace(*np.interp([0.01, 0.99], truth.cdf(u), u), points)
