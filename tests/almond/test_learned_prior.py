@@ -1,0 +1,172 @@
+"""A learned prior's smoothness, its uncertainty, and its test against the normal.
+
+These are single seeded cases. benchmarks/learned_prior.py measures the rates.
+"""
+
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import numpyro_fourier as nf
+from problems import coupled, learned_prior, published
+from problems.mixed import positive
+from problems.normal_means import PROBLEMS, distances
+from tests.almond.models import KEY
+
+slow = pytest.mark.slow
+MIXTURE, NORMAL = PROBLEMS["mixture"], PROBLEMS["normal"]
+X = MIXTURE.simulate(0)
+GRID = np.linspace(-8, 11, 951)
+
+
+def fitted(model, *args, **kwargs):
+    return nf.ALMOND(model, **kwargs).fit(KEY, *args, progress_bar=False)
+
+
+def density(fit, site, grid):
+    return np.exp(np.asarray(fit.distribution(site).log_prob(grid), float))
+
+
+@pytest.fixture(scope="module")
+def both():
+    """Fits to the mixture and then to the normal, and how often the second called the model."""
+    calls = []
+
+    def model(x):
+        calls.append(None)
+        learned_prior.normal_means(x)
+
+    almond = nf.ALMOND(model)
+    first = almond.fit(KEY, X, progress_bar=False)
+    calls.clear()
+    second = almond.fit(KEY, NORMAL.simulate(0), progress_bar=False)
+    return first, second, len(calls)
+
+
+@pytest.fixture(scope="module")
+def bimodal(both):
+    return both[0]
+
+
+def test_the_prior_is_recovered_and_its_likelihood_has_no_penalty(bimodal):
+    assert bimodal.converged, bimodal.summary.messages
+    # Twice the median over many data sets. The normal of that mean and variance is 0.48 away.
+    assert distances(bimodal.distribution("u").cdf, MIXTURE.cdf, GRID)[1] < 2 * 0.115
+    marginal = np.trapezoid(stats.norm.pdf(X[:, None], GRID) * density(bimodal, "u", GRID), GRID)
+    assert bimodal.summary.log_likelihood == pytest.approx(np.log(marginal).sum(), abs=0.2)
+
+
+def test_smoothness_follows_the_data_without_recompiling(both):
+    bimodal, normal, calls = both
+    assert calls == 0 and normal.converged
+    assert set(normal.smoothness) == {"shape"}
+    assert normal.smoothness["shape"] > max(4, bimodal.smoothness["shape"])
+    assert distances(normal.distribution("u").cdf, NORMAL.cdf, GRID)[1] < 2 * 0.06
+
+
+@slow
+def test_each_series_has_its_own_smoothness():
+    def model(x):
+        for name, row in zip(("bimodal", "normal", "given"), x, strict=True):
+            base = dist.Normal(numpyro.param(f"{name}_loc", 0.0), positive(f"{name}_scale", 1.0))
+            prior = nf.fourier_param(name, 6, base, smoothness=7.0 if name == "given" else "auto")
+            with numpyro.plate(f"{name}_rows", len(row)):
+                numpyro.sample(f"{name}_x", prior, obs=row)
+
+    rng = np.random.default_rng(0)
+    fit = fitted(model, np.stack([truth.sample(rng, 500) for truth in (MIXTURE, NORMAL, MIXTURE)]))
+    assert fit.smoothness["normal"] > max(4, fit.smoothness["bimodal"])
+    assert fit.smoothness["given"] == 7
+
+
+def test_the_band_covers_the_truth_and_rules_out_the_normal(both):
+    covered = []
+    for fit, truth in zip(both[:2], (MIXTURE, NORMAL), strict=True):
+        grid = learned_prior.bulk(truth)
+        (lower, upper), (inner_lower, inner_upper) = (fit.band("u", grid, p) for p in (0.95, 0.5))
+        assert np.all((0 <= lower) & (lower <= inner_lower) & (inner_upper <= upper))
+        assert np.mean(inner_upper - inner_lower) < np.mean(upper - lower) / 2
+        covered.append((lower <= truth.pdf(grid)) & (truth.pdf(grid) <= upper))
+    # The average over data sets is to be 0.9, and a band that misses does so for a whole stretch.
+    assert np.mean(covered) > 0.7
+    trough = both[0].band("u", np.array([1.4]))[1]
+    assert trough[0] < stats.norm.pdf(1.4, X.mean(), np.sqrt(X.var() - 1))
+
+
+def test_the_priors_mean_sd_and_quantiles_have_intervals(bimodal):
+    def features(params):
+        prior = bimodal.distribution("u", params)
+        return jnp.stack([prior.mean, prior.variance**0.5, prior.icdf(0.2), prior.icdf(0.7)])
+
+    found = bimodal.derived(features)
+    # Those quantiles are the centres of the two components.
+    truth = np.array([1.8, np.sqrt(0.25 + 0.4 * 0.6 * 9), 0.0, 3.0])
+    assert np.all(np.abs(found.estimate - truth) < 4 * found.standard_error)
+    assert np.all((found.lower < found.estimate) & (found.estimate < found.upper))
+    # A flexible prior learns about as much of its mean and variance as the data's moments tell.
+    moments = np.r_[X.std(), np.std((X - X.mean()) ** 2) / (2 * truth[1])] / np.sqrt(len(X))
+    np.testing.assert_allclose(found.standard_error[:2], moments, rtol=0.15)
+
+
+def test_draws_of_the_params_include_the_coefficients(bimodal):
+    coefs = bimodal.sample_params(KEY, 50)["shape_coefs"]
+    assert coefs.shape == (50, 12, 2) and np.all(coefs.std(0) > 0)
+
+
+def test_the_plot_shows_the_prior_and_its_band(bimodal, request):
+    ax = nf.plot_density(bimodal, site="u")
+    request.addfinalizer(lambda: plt.close(ax.figure))
+    grid, curve = ax.lines[0].get_data()
+    np.testing.assert_allclose(curve, density(bimodal, "u", grid), rtol=1e-3, atol=1e-5)
+    heights = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert heights.max() == pytest.approx(bimodal.band("u", grid)[1].max(), rel=0.05)
+
+
+def test_a_site_that_the_model_lacks_is_named(bimodal):
+    with pytest.raises(ValueError, match="ability"):
+        bimodal.distribution("ability")
+
+
+@slow
+def test_two_modes_are_told_from_the_normal(bimodal):
+    normal = fitted(learned_prior.normal_means, X, num_freqs=0)
+    test = nf.likelihood_ratio_test(KEY, normal, bimodal, num_replicates=4)
+    gain = bimodal.summary.log_likelihood - stats.norm.logpdf(X, X.mean(), X.std()).sum()
+    assert test.statistic == pytest.approx(2 * gain, abs=0.4)
+    assert len(test.replicates) == 4 and test.p_value == pytest.approx(1 / 5)
+    # Data drawn from the null gain no more than 24 free coefficients could by chance.
+    assert np.max(test.replicates) < stats.chi2.isf(0.001, 24) < test.statistic
+    table = nf.compare({"normal": normal, "flexible": bimodal})
+    assert table.aic.idxmin() == "flexible" and 2 < table.df["flexible"] < 2 + 24
+
+
+@slow
+def test_a_standardized_ability_leaves_every_item_its_error():
+    problem = published.lsat7(
+        lambda: nf.fourier_param("shape", 8, smoothness="auto", standardize=True)
+    )
+    fit = fitted(problem.model, *problem.args)
+    assert fit.converged and not any("standardize" in text for text in fit.summary.messages)
+    # Five items say little of the shape, so the fit stays near the normal one.
+    assert np.abs(problem.misses(fit.params)).max() < 2
+    ratios = coupled.error_ratios(problem, fit.summary)
+    assert np.all((0.5 < ratios) & (ratios < 2)), ratios
+
+    grid = np.linspace(-10, 10, 1001)
+    weights = 0.02 * density(fit, "ability", grid)
+    np.testing.assert_allclose([weights @ grid**k for k in range(3)], [1, 0, 1], atol=1e-3)
+    logits, y = fit.params["intercept"] + fit.params["slope"] * grid[:, None], problem.args[0]
+    answers = np.exp(y @ special.log_expit(logits).T + (1 - y) @ special.log_expit(-logits).T)
+    assert fit.summary.log_likelihood == pytest.approx(np.log(answers @ weights).sum(), abs=0.2)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::numpyro_fourier.ConvergenceWarning")
+def test_the_summary_asks_for_standardize_where_it_is_needed():
+    problem = published.lsat7(lambda: nf.fourier_param("shape", 8, dist.Normal()))
+    messages = fitted(problem.model, *problem.args).summary.messages
+    assert any("standardize" in text for text in messages)
