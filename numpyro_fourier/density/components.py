@@ -1,6 +1,6 @@
 """Fourier densities with unknown coefficients, for use inside a model."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from numpyro_fourier import global_sites
 from numpyro_fourier.density import inputs
 from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.standardized import standardized
 
 DEFAULT_SMOOTHNESS = 4.0
 _LOG_SD = 2.0
@@ -18,6 +19,11 @@ _OFFSET_SD = 3.0
 
 
 def _checked_smoothness(smoothness: Any, zero_allowed: bool) -> Any:
+    """Return a valid smoothness, or None if the caller leaves the choice to us."""
+    if isinstance(smoothness, str) and smoothness != "auto":
+        raise ValueError(f'`smoothness` is {smoothness!r}. Give a number, "auto" or None.')
+    if smoothness is None or isinstance(smoothness, str):
+        return None
     smoothness = inputs.as_real(smoothness, "smoothness")
     if np.ndim(smoothness):
         raise ValueError(f"`smoothness` has shape {np.shape(smoothness)}. Give one number.")
@@ -30,7 +36,9 @@ def _frequencies(num_freqs: int) -> np.ndarray:
     return np.arange(1, inputs.check_num_freqs(num_freqs) + 1)[:, None]
 
 
-def _pinned(name: str, free: Array, num_freqs: int, base_dist: Any, period: Any) -> FourierBasis:
+def _pinned(
+    name: str, free: Array, num_freqs: int, base_dist: Any, period: Any, standardize: bool
+) -> FourierBasis:
     """Return the density with a_0 = 1, which fixes the scale and phase that it ignores."""
     if jnp.shape(free) != (num_freqs, 2) or jnp.iscomplexobj(free):
         raise ValueError(
@@ -38,8 +46,14 @@ def _pinned(name: str, free: Array, num_freqs: int, base_dist: Any, period: Any)
             f"of real pairs, of shape ({num_freqs}, 2). For posterior draws, use density_draws."
         )
     coefs = jnp.concatenate([jnp.array([[1, 0]], jnp.result_type(free, float)), free])
+    if not isinstance(standardize, bool | np.bool_):
+        raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
+    if period is None and standardize:
+        return standardized(coefs, dist.Normal(0.0, 1.0) if base_dist is None else base_dist)
     if period is None:
         return FourierBasis(coefs, base_dist)
+    if standardize:
+        raise ValueError("A circle cannot be rescaled. Give `period` or `standardize`, not both.")
     if base_dist is not None:
         raise ValueError("A circle has a uniform base. Give `period` or `base_dist`, not both.")
     return FourierBasis.on_circle(coefs, period)
@@ -50,8 +64,9 @@ def fourier_param(
     num_freqs: int,
     base_dist: dist.Distribution | None = None,
     *,
-    smoothness: ArrayLike | None = None,
+    smoothness: ArrayLike | Literal["auto"] | None = None,
     period: ArrayLike | None = None,
+    standardize: bool = False,
 ) -> FourierBasis:
     r"""Declare a Fourier density whose coefficients are penalised parameters, for ALMOND or SVI.
 
@@ -65,16 +80,28 @@ def fourier_param(
         num_freqs: N, which bounds the detail: the series has at most N peaks.
         base_dist: As for :class:`FourierBasis`. Its parameters may be learned too.
         smoothness: :math:`s`; larger keeps the density nearer the base. None means 4.
+            ``"auto"`` lets :meth:`ALMOND.fit` choose it by evidence, and means 4 anywhere else.
         period: Gives a density on a circle of this length, in place of ``base_dist``.
+        standardize: Whether to shift and scale the density to mean 0 and variance 1, whatever its
+            coefficients. The base's own location and scale then have no effect, and
+            ``base_dist=None`` means a normal base.
     """
     frequencies = _frequencies(num_freqs)
-    weight = _checked_smoothness(DEFAULT_SMOOTHNESS if smoothness is None else smoothness, True)
+    given = _checked_smoothness(smoothness, True)
+    weight = DEFAULT_SMOOTHNESS if given is None else given
     free = global_sites.global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
-    density = _pinned(name, free, num_freqs, base_dist, period)
+    density = _pinned(name, free, num_freqs, base_dist, period, standardize)
     penalty = dist.Unit(-weight / 2 * jnp.sum((frequencies * free) ** 2))
-    nothing = jnp.empty((0,))
     global_sites.global_sample(
-        f"{name}_penalty", penalty, nothing, is_auxiliary=True, is_penalty=True
+        f"{name}_penalty",
+        penalty,
+        jnp.empty((0,)),
+        is_auxiliary=True,
+        is_penalty=True,
+        series=name,
+        smoothness=weight,
+        auto_smoothness=isinstance(smoothness, str),
+        standardized=bool(standardize),
     )
     return density
 
@@ -95,8 +122,9 @@ def fourier_sample(
     num_freqs: int,
     base_dist: dist.Distribution | None = None,
     *,
-    smoothness: ArrayLike | None = None,
+    smoothness: ArrayLike | Literal["auto"] | None = None,
     period: ArrayLike | None = None,
+    standardize: bool = False,
 ) -> FourierBasis:
     r"""Declare a Fourier density whose coefficients are random, for NUTS.
 
@@ -109,15 +137,14 @@ def fourier_sample(
         name: The prefix of the sites' names.
         num_freqs: N, which bounds the detail: the series has at most N peaks.
         base_dist: As for :class:`FourierBasis`. Its parameters may be random too.
-        smoothness: :math:`s`; larger keeps the density nearer the base. None gives it the prior
-            ``LogNormal(log 4, 2)``, and records it as ``f"{name}_smoothness"``.
+        smoothness: :math:`s`; larger keeps the density nearer the base. None or ``"auto"`` gives
+            it the prior ``LogNormal(log 4, 2)``, and records it as ``f"{name}_smoothness"``.
         period: Gives a density on a circle of this length, in place of ``base_dist``.
+        standardize: As for :func:`fourier_param`.
     """
     frequencies = _frequencies(num_freqs)
-    weight = (
-        _sample_smoothness(name) if smoothness is None else _checked_smoothness(smoothness, False)
-    )
+    given = _checked_smoothness(smoothness, False)
+    weight = _sample_smoothness(name) if given is None else given
     prior = dist.Normal(jnp.zeros((num_freqs, 2)), weight**-0.5 / frequencies).to_event(2)
-    return _pinned(
-        name, global_sites.global_sample(f"{name}_coefs", prior), num_freqs, base_dist, period
-    )
+    free = global_sites.global_sample(f"{name}_coefs", prior)
+    return _pinned(name, free, num_freqs, base_dist, period, standardize)

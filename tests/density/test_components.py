@@ -56,6 +56,30 @@ def test_penalty_and_prior_count_once(surroundings):
     assert trace["s/r_coefs"]["infer"]["counts_once"]
 
 
+@pytest.mark.parametrize(("given", "used"), [(None, 4), ("auto", 4), (9, 9), (0, 0)])
+def test_the_penalty_says_how_it_was_declared(given, used):
+    def model():
+        nf.fourier_param("p", 4, smoothness=given, standardize=given == 9)
+
+    total, trace = log_density(model, (), {}, {"p_coefs": FREE})
+    assert_allclose(total, -used / 2 * np.sum((K * FREE) ** 2), rtol=1e-6)
+    marks = dict(
+        series="p", smoothness=used, auto_smoothness=given == "auto", standardized=given == 9
+    )
+    assert marks.items() <= trace["p_penalty"]["infer"].items()
+
+
+@pytest.mark.parametrize("component", [nf.fourier_param, nf.fourier_sample])
+def test_auto_is_the_only_word_for_a_smoothness(component):
+    def sites(smoothness):
+        trace = handlers.trace(handlers.seed(component, 0)).get_trace("p", 4, smoothness=smoothness)
+        return {name: site["value"].tolist() for name, site in trace.items()}
+
+    assert sites("auto") == sites(None)
+    with pytest.raises(ValueError, match='a number, "auto" or None'):
+        sites("Auto")
+
+
 def test_scaling_a_whole_model_scales_its_penalty():
     model = handlers.scale(lambda: nf.fourier_param("p", 4), 0.5)
     total = log_density(model, (), {}, {"p_coefs": FREE})[0]
