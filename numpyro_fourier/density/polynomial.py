@@ -32,6 +32,7 @@ def on_one_cpu() -> bool:
     return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
+@jax.jit
 def phasor(turn: Array) -> Pair:
     """Return the real and imaginary parts of ``exp(-2 pi i turn)``.
 

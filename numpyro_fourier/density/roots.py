@@ -61,7 +61,8 @@ def newton(
 
     def improve(state: _Search) -> _Search:
         x = state.point
-        residual, slope, tolerance = probe(x)
+        # XLA would otherwise compile, and run, the probe again for each field of the state.
+        residual, slope, tolerance = lax.optimization_barrier(probe(x))
         low = jnp.where(residual < 0, x, state.low)
         high = jnp.where(residual > 0, x, state.high)
         target, middle = x - residual / slope, _midpoint(low, high)

@@ -101,10 +101,21 @@ def _reciprocal_jvp(primals: Any, tangents: Any) -> tuple[polynomial.Pair, polyn
 
 
 @jax.custom_jvp
+def _log_modulus(real: Array, imag: Array) -> Array:
+    """Return ``log |A|^2``."""
+    return jnp.log(jnp.maximum(real * real + imag * imag, floor(real.dtype)))
+
+
+@_log_modulus.defjvp
+def _log_modulus_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    real, imag = _reciprocal(*primals)
+    return _log_modulus(*primals), 2 * (real * tangents[0] - imag * tangents[1])
+
+
+@jax.custom_jvp
 def log_density(terms: Array, turn: Array, flip: Array) -> Array:
     """Return ``log f`` at ``turn``, or half a turn further where ``flip`` is -1."""
-    real, imag = polynomial.evaluate(terms, turn, flip)
-    return jnp.log(jnp.maximum(real * real + imag * imag, floor(turn.dtype)))
+    return _log_modulus(*polynomial.evaluate(terms, turn, flip))
 
 
 @partial(log_density.defjvp, symbolic_zeros=True)
@@ -123,7 +134,7 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if not isinstance(d_turn, SymbolicZero):
         slope = polynomial.derivative(*primals)
         tangent = tangent + 2 * (real * slope[0] - imag * slope[1]) * d_turn
-    return log_density(*primals), tangent
+    return _log_modulus(*amplitude), tangent
 
 
 def integrate(terms: Array) -> Array:
