@@ -1,4 +1,4 @@
-"""Sample sites that belong to the whole model, wherever they are declared."""
+"""Sites that belong to the whole model, wherever they are declared."""
 
 from typing import Any
 
@@ -35,44 +35,43 @@ class _GlobalMessage(dict):
         if not (masks or weights):
             super().__setitem__(key, value)
 
+    def __delitem__(self, key: str) -> None:
+        # A reparameteriser strips the site that it replaces, which would let plates back in.
+        if key != "infer":
+            super().__delitem__(key)
 
-class _OutsidePlates(Messenger):
+
+class _Global(Messenger):
+    """Sends each site on as a global one, with any that a handler declares in its place."""
+
     def process_message(self, msg: dict[str, Any]) -> None:
-        msg["infer"] = {"block_plates": _EVERY_PLATE}
+        is_site = msg["type"] in ("sample", "param", "deterministic")
+        if isinstance(msg, _GlobalMessage) or not is_site:
+            return
+        infer = {**msg.get("infer", {}), "block_plates": _EVERY_PLATE, "counts_once": True}
+        sent = apply_stack(_GlobalMessage(msg, infer=infer))
+        if "_scan_current_index" in sent["infer"]:
+            raise ValueError(
+                f"Site '{msg['name']}' is declared in the body of a scan, which would repeat it at "
+                "every step. Call the component that declares it once before the scan, and use "
+                "what it returns in the body."
+            )
+        msg.update(value=sent["value"], stop=True)
 
 
 def global_param(name: str, init_value: Any, **kwargs: Any) -> Any:
     """Declare a ``numpyro.param`` that carries no plate."""
-    with _OutsidePlates():
+    with _Global():
         return numpyro.param(name, init_value, **kwargs)
 
 
 def global_deterministic(name: str, value: Array) -> Any:
     """Record a ``numpyro.deterministic`` that carries no plate."""
-    with _OutsidePlates():
+    with _Global():
         return numpyro.deterministic(name, value)
 
 
 def global_sample(name: str, fn: dist.Distribution, obs: Any = None, **infer: Any) -> Any:
     """Declare a ``numpyro.sample`` that counts once inside any plates, masks and row weights."""
-    message = _GlobalMessage(
-        type="sample",
-        name=name,
-        fn=fn,
-        args=(),
-        kwargs={"rng_key": None, "sample_shape": ()},
-        value=obs,
-        scale=None,
-        is_observed=obs is not None,
-        intermediates=[],
-        cond_indep_stack=[],
-        infer={"block_plates": _EVERY_PLATE, "counts_once": True, **infer},
-    )
-    apply_stack(message)
-    if "_scan_current_index" in message["infer"]:
-        raise ValueError(
-            f"Site '{name}' is declared in the body of a scan, which would repeat it at every "
-            "step. Call the component that declares it once before the scan, and use "
-            "what it returns in the body."
-        )
-    return message["value"]
+    with _Global():
+        return numpyro.sample(name, fn, obs=obs, infer=infer)

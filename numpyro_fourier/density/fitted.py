@@ -1,5 +1,6 @@
 """Reading a fitted density back out of a model."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -62,11 +63,9 @@ def _at_site(trace: dict[str, Any], site: str) -> Any:
     return found
 
 
-def _needed(model: Callable, values: Mapping, site: str, args: Any, kwargs: Any) -> list[str]:
-    """Return the params, latents and subsamples that ``values`` lacks and the site depends on."""
-    trace = _trace(model, values, site, args, kwargs)
-    _at_site(trace, site)
-    missing = {
+def _missing(trace: dict[str, Any], values: Mapping, site: str) -> dict[str, Any]:
+    """Return the params, latents and subsamples that a trace made up, for want of ``values``."""
+    return {
         name: s["value"]
         for name, s in trace.items()
         if name not in (*values, site)
@@ -77,6 +76,13 @@ def _needed(model: Callable, values: Mapping, site: str, args: Any, kwargs: Any)
             or (s["type"] == "plate" and s["args"][1] not in (None, s["args"][0]))
         )
     }
+
+
+def _needed(model: Callable, values: Mapping, site: str, args: Any, kwargs: Any) -> list[str]:
+    """Return the params, latents and subsamples that ``values`` lacks and the site depends on."""
+    trace = _trace(model, values, site, args, kwargs)
+    _at_site(trace, site)
+    missing = _missing(trace, values, site)
 
     def reaches_site(name: str) -> bool:
         # Whatever is computed from a traced value is traced too, even where it has no effect yet.
@@ -99,14 +105,42 @@ def _needed(model: Callable, values: Mapping, site: str, args: Any, kwargs: Any)
     return [name for name in missing if reaches_site(name)]
 
 
-def _require(model: Callable, values: Any, name: str, site: str, args: Any, kwargs: Any) -> None:
-    """Refuse to fill in, with initial values or prior draws, anything that the site depends on."""
-    needed = _needed(model, values, site, args, kwargs)
-    if needed:
+def _to_substitute(
+    model: Callable, values: Any, name: str, site: str, args: Any, kwargs: Any
+) -> dict[str, Any]:
+    """Return ``values`` less its deterministic sites, which may be for other arguments.
+
+    Refuse to fill in, with initial values or prior draws, anything that the site depends on.
+    """
+    recorded = []
+
+    def fill(msg: dict[str, Any]) -> Any:
+        if msg["type"] == "deterministic" and msg["name"] in values:
+            recorded.append(msg["name"])
+            return None
+        return values.get(msg["name"])
+
+    trace = _trace(handlers.substitute(model, substitute_fn=fill), {}, site, args, kwargs)
+    causes = {key: value for key, value in values.items() if key not in recorded}
+    # Dependence is found by tracing, which tells nothing if all is being traced already.
+    can_tell = inputs.is_concrete(dict(values), args, kwargs, jnp.zeros(()) + 0)
+    needed = list(_missing(trace, causes, site))
+    if needed and can_tell:
+        needed = _needed(model, causes, site, args, kwargs)
+    if needed and recorded and not (can_tell and _needed(model, values, site, args, kwargs)):
+        warnings.warn(
+            f"`{name}` lacks {needed}, so the deterministic sites {recorded} keep their given "
+            "values and do not follow the model's arguments. Add the missing values to have them "
+            "recomputed.",
+            stacklevel=3,
+        )
+        return dict(values)
+    if needed and can_tell:
         raise ValueError(
             f"The distribution at '{site}' depends on {needed}, which `{name}` lacks. Add fitted "
             "values for params and latents; for a subsampled plate, add the rows' indices."
         )
+    return causes
 
 
 def _check_mapping(values: Any, name: str, source: str) -> None:
@@ -123,15 +157,14 @@ def fitted_distribution(
     Args:
         model: The NumPyro model.
         params: Fitted values by site name, such as ``result.params``. They must cover every
-            param and latent on which the distribution depends.
+            param and latent on which the distribution depends. Deterministic sites are recomputed.
         site: The name of the site that is drawn from the distribution.
         *args: The model's arguments.
         **kwargs: The model's keyword arguments.
     """
     _check_mapping(params, "params", "result.params")
-    if inputs.is_concrete(dict(params), args, kwargs, jnp.zeros(()) + 0):
-        _require(model, params, "params", site, args, kwargs)
-    return _at_site(_trace(model, params, site, args, kwargs), site)
+    values = _to_substitute(model, params, "params", site, args, kwargs)
+    return _at_site(_trace(model, values, site, args, kwargs), site)
 
 
 def density_draws(
@@ -148,6 +181,7 @@ def density_draws(
     Args:
         model: The NumPyro model. Wrap it in ``handlers.substitute`` to fix any params.
         samples: Draws by site name with the chains joined, as ``mcmc.get_samples()`` gives.
+            Deterministic sites are recomputed, so the arguments may be new ones.
         site: The name of the site that is drawn from the density.
         grid: The values at which to evaluate it.
         *args: The model's arguments.
@@ -176,10 +210,11 @@ def density_draws(
                 f"{jnp.shape(trace[name]['value'])}. Use mcmc.get_samples(group_by_chain=False)."
             )
     first = {name: value[0] for name, value in draws.items()}
-    _require(model, first, "samples", site, args, kwargs)
+    kept = _to_substitute(model, first, "samples", site, args, kwargs)
 
     def density(draw: dict[str, Array]) -> Array:
-        found = _at_site(_trace(model, draw, site, args, kwargs), site)
+        given = {name: draw[name] for name in kept}
+        found = _at_site(_trace(model, given, site, args, kwargs), site)
         values = jnp.reshape(points, (-1,) + (1,) * len(found.batch_shape))
         return jnp.exp(found.log_prob(values))
 
