@@ -4,9 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.distributions import constraints, transforms
+
+from numpyro_fourier.density.spans import Span
 
 
 def unwrap(base: dist.Distribution) -> tuple[Any, list[transforms.Transform]]:
@@ -75,6 +78,11 @@ def ends(base: dist.Distribution, like: Array) -> tuple[Array, Array]:
     return jnp.minimum(first, second), jnp.maximum(first, second)
 
 
+def _has_one_sign(value: Any) -> bool:
+    """Return whether a value is known to be all positive or all negative."""
+    return not isinstance(value, jax.core.Tracer) and np.unique(np.sign(value)).size == 1
+
+
 def support_of(base: dist.Distribution) -> constraints.Constraint:
     """Return a base's support, which NumPyro overstates for a bounded family once transformed."""
     if isinstance(base, dist.ExpandedDistribution):
@@ -88,10 +96,15 @@ def support_of(base: dist.Distribution) -> constraints.Constraint:
         low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
         if support is constraints.real:
             support = step.codomain
+        elif isinstance(support, Span):
+            return Span(*ends(base, jnp.zeros(())))
         elif low is not None and high is not None:
             first, second = push([step], low), push([step], high)
             support = constraints.interval(jnp.minimum(first, second), jnp.maximum(first, second))
         elif isinstance(step, transforms.AffineTransform):
+            if not _has_one_sign(step.scale):
+                # NumPyro would take the scale to be positive, and might give the wrong half-line.
+                return Span(*ends(base, jnp.zeros(())))
             support = transforms.AffineTransform(step.loc, step.scale, support).codomain
         elif isinstance(step, transforms.ExpTransform):
             one_sided = low is not None

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 
 from numpyro_fourier.density import bases, batching, inputs, moments, roots, series, special
 from numpyro_fourier.density.continuous import Continuous
+from numpyro_fourier.density.spans import Span
 
 
 def _bound(value: Any, name: str, open_end: float) -> Any:
@@ -78,6 +79,9 @@ class Truncated(Continuous):
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
         """The interval, or half-line, that is left."""
+        ends = [end for end, kept in zip((self.low, self.high), self._bounded, strict=True) if kept]
+        if not (inputs.is_concrete(ends) and all(np.isfinite(end).all() for end in ends)):
+            return Span(self.low, self.high)
         if all(self._bounded):
             return constraints.interval(self.low, self.high)
         if self._bounded[0]:

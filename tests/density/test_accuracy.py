@@ -234,3 +234,10 @@ def test_transform_takes_the_base_to_the_density(dtype):
     assert_allclose(pushed.log_prob(y), exact.logpdf(y), atol=atol)
     assert transform == jax.tree.map(lambda leaf: leaf, transform)
     assert transform != nf.FourierBasisTransform(PAIRS[::-1], base)
+
+
+def test_the_variance_holds_over_the_manuals_range_of_scales(dtype):
+    scales = np.array([1e-14, 1e18] if dtype == np.float32 else [1e-140, 1e150])
+    found = nf.FourierBasis(PAIRS, dist.Normal(0.0, scales)).variance
+    expected = fourier.Density(PAIRS, stats.norm()).moments()[1]
+    assert_allclose(np.asarray(found) / scales**2, expected, rtol=tolerance(dtype, 1e-5, 1e-9))

@@ -12,6 +12,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints, transforms
 from numpyro.distributions.batch_util import vmap_over
 from numpyro.infer import MCMC, NUTS, Predictive
+from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 from numpyro.infer.util import log_density
 from scipy import stats
 
@@ -111,6 +112,76 @@ def test_supports_are_the_tightest_that_numpyro_can_map_to():
     stretched = dist.TransformedDistribution(dist.Beta(2.0, 2.0), transforms.AffineTransform(5, -3))
     to_support = dist.biject_to(nf.FourierBasis(PAIRS, stretched).support)
     assert_allclose(to_support(np.array([-30.0, 0, 30])), [2, 3.5, 5], rtol=1e-6)
+
+
+def half_line(scale):
+    base = dist.TransformedDistribution(dist.Exponential(1.0), transforms.AffineTransform(0, scale))
+    return nf.FourierBasis(PAIRS, base)
+
+
+def test_a_traced_or_mixed_sign_gives_the_right_half_line():
+    # Seen in a mirror, the series has the conjugate coefficients.
+    exact = fourier.Density(PAIRS * [1, -1], stats.expon(scale=2))
+    expected = exact.logpdf(2) - exact.log_mass(1, 3)
+    traced = jax.jit(lambda s: half_line(-s).truncated(-3.0, -1.0).log_prob(-2.0))
+    assert_allclose(traced(2.0), expected, atol=1e-5)
+    mixed = half_line(np.array([-2.0, 2.0])).support
+    assert mixed(np.array([[-1.0], [1.0]])).tolist() == [[True, False], [False, True]]
+
+
+@pytest.mark.parametrize(
+    ("density", "argument", "constraint"),
+    [
+        (half_line, 2.0, constraints.positive),
+        (half_line, -2.0, constraints.less_than(0.0)),
+        (lambda s: half_line(s).truncated(-3.0), -2.0, constraints.interval(-3.0, 0.0)),
+        (lambda s: half_line(s).truncated(3.0), 2.0, constraints.greater_than(3.0)),
+        (lambda low: nf.FourierBasis.on_real(PAIRS).truncated(low), -np.inf, constraints.real),
+        (
+            lambda a: nf.FourierBasis.on_real(PAIRS).truncated(a, 1),
+            -np.inf,
+            constraints.less_than(1),
+        ),
+    ],
+)
+def test_a_latent_is_mapped_onto_a_traced_support_as_onto_a_known_one(
+    density, argument, constraint
+):
+    def read(support, x=0.7):
+        onto = dist.biject_to(support)
+        y = onto(x)
+        inside = support(support.feasible_like(y))
+        return y, onto.inv(y), onto.log_abs_det_jacobian(x, y), 1.0 * inside
+
+    def traced(argument):
+        return jnp.stack(read(density(argument).support))
+
+    found, slopes = jax.jit(lambda a: (traced(a), jax.jacrev(traced)(a)))(argument)
+    assert_allclose(found, read(constraint), atol=1e-6)
+    assert np.isfinite(slopes).all()
+
+
+def test_the_wrappers_that_the_manual_rules_out_still_fail():
+    density, flags = nf.FourierBasis.on_real(PAIRS), np.array([True, False, True])
+    for wrapper in (dist.LeftCensoredDistribution, dist.RightCensoredDistribution):
+        with pytest.raises(ValueError):
+            wrapper(density, flags)
+    with pytest.raises(ValueError):
+        dist.IntervalCensoredDistribution(density, flags, flags)
+    with pytest.raises(AssertionError):
+        dist.TruncatedDistribution(density, 0.0)
+    with pytest.raises(AttributeError):
+        LocScaleReparam(0)("u", density, None)
+
+
+def test_transform_reparam_stands_in_for_loc_scale_reparam():
+    def model():
+        move = transforms.AffineTransform(3.0, 2.0)
+        numpyro.sample("u", dist.TransformedDistribution(nf.FourierBasis.on_real(PAIRS), move))
+
+    decentred = handlers.reparam(model, {"u": TransformReparam()})
+    total, trace = log_density(decentred, (), {}, {"u_base": 0.2})
+    assert_allclose([total, trace["u"]["value"]], [EXACT.logpdf(0.2), 3.4], atol=1e-5)
 
 
 def test_mixtures():
