@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 import numpyro_fourier as nf
-from tests.references import fourier
+from problems import fourier
 
 SEEDS = 10
 BASES = {

@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import numpyro_fourier as nf
 from numpyro_fourier.density import bases
-from tests.references import fourier
+from problems import fourier
 
 PAIRS = fourier.random_pairs(0, 4)
 

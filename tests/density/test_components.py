@@ -18,7 +18,7 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 import numpyro_fourier as nf
-from tests.references import fourier
+from problems import fourier
 
 FREE = fourier.random_pairs(0, 3)
 K = np.arange(1, 5)[:, None]

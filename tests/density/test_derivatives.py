@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import numpyro_fourier as nf
-from tests.references import fourier
+from problems import fourier
 
 PAIRS, DIRECTION = fourier.random_pairs(0, 2), fourier.random_pairs(1, 2)
 

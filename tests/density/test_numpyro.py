@@ -17,7 +17,7 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 import numpyro_fourier as nf
-from tests.references import fourier
+from problems import fourier
 
 PAIRS = fourier.random_pairs(0, 4)
 EXACT = fourier.Density(PAIRS, stats.logistic(0, 0.5))

@@ -12,7 +12,7 @@ from scipy import stats
 
 import numpyro_fourier as nf
 from numpyro_fourier.density import bases
-from tests.references import fourier
+from problems import fourier
 
 PAIRS = np.array([[1, 0], [0, 0.2]])
 FAMILIES = {

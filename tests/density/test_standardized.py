@@ -9,7 +9,7 @@ from numpyro import handlers
 from scipy import stats
 
 import numpyro_fourier as nf
-from tests.references import fourier
+from problems import fourier
 
 FREE = fourier.random_pairs(5, 3)
 POINTS = np.array([-0.9, 0.1, 1.2])
