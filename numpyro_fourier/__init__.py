@@ -1,17 +1,19 @@
 """Flexible Fourier densities and exact marginal-likelihood inference for NumPyro."""
 
-from numpyro_fourier.almond.evidence import MarginalLikelihood
-from numpyro_fourier.almond.implicit import implicit_prior
-from numpyro_fourier.almond.inference import ALMOND
-from numpyro_fourier.almond.kernels import MALA, ULA
-from numpyro_fourier.almond.state import (
+from numpyro_fourier.almond.fit.kernels import MALA, ULA
+from numpyro_fourier.almond.fit.state import (
     ALMONDRunResult,
     ALMONDState,
     ConvergenceWarning,
     Diverged,
     Interrupted,
 )
-from numpyro_fourier.almond.summary import Summary
+from numpyro_fourier.almond.implicit import implicit_prior
+from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.report.comparison import compare, likelihood_ratio_test
+from numpyro_fourier.almond.report.fitted import ALMONDFit
+from numpyro_fourier.almond.report.likelihood import MarginalLikelihood
+from numpyro_fourier.almond.report.summary import Summary
 from numpyro_fourier.almond.weights import frequency_weights
 from numpyro_fourier.density.censoring import censored
 from numpyro_fourier.density.components import fourier_param, fourier_sample
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ALMOND",
+    "ALMONDFit",
     "ALMONDRunResult",
     "ALMONDState",
     "ConvergenceWarning",
@@ -46,6 +49,7 @@ __all__ = [
     "Summary",
     "ULA",
     "censored",
+    "compare",
     "density_draws",
     "fit_density",
     "fit_prior",
@@ -54,6 +58,7 @@ __all__ = [
     "fourier_sample",
     "frequency_weights",
     "implicit_prior",
+    "likelihood_ratio_test",
     "plot_convergence",
     "plot_density",
     "plot_shrinkage",

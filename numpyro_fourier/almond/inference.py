@@ -1,30 +1,40 @@
 """The ALMOND class: SVI's interface, and what a statistician asks after the fit."""
 
-import numbers
+import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from numpyro.optim import Minimize, optax_to_numpyro
+from jax.example_libraries import optimizers
+from numpyro.optim import Minimize, _NumPyroOptim, optax_to_numpyro
 
-from numpyro_fourier.almond import driver, optimiser, schedules, sharding, start, storage
-from numpyro_fourier.almond.arguments import Call, Model, bind, compiled, fingerprint
-from numpyro_fourier.almond.evidence import MarginalLikelihood, marginal_likelihood
-from numpyro_fourier.almond.kernels import MALA, Kernel
-from numpyro_fourier.almond.outline import describe_for_fitting
-from numpyro_fourier.almond.posterior import Posterior, latent_values
-from numpyro_fourier.almond.sites import Params, constrain
-from numpyro_fourier.almond.state import ALMONDRunResult, ALMONDState, ConvergenceWarning
-from numpyro_fourier.almond.step import Settings, advance
-from numpyro_fourier.almond.summary import Summary, summarise
-from numpyro_fourier.almond.target import Target
-from numpyro_fourier.almond.uncertainty import Uncertainty
-from numpyro_fourier.almond.warm_start import warm_start
+from numpyro_fourier.almond import backend
+from numpyro_fourier.almond.fit import loop, resume, schedules, sharding, start, storage
+from numpyro_fourier.almond.fit.kernels import MALA, Kernel
+from numpyro_fourier.almond.fit.state import ALMONDRunResult, ALMONDState, as_dtype, state_of
+from numpyro_fourier.almond.fit.step import Settings
+from numpyro_fourier.almond.fit.warm_start import WarmStart, warm_start
+from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.model.arguments import Call, Model, bind, whole
+from numpyro_fourier.almond.model.compilation import jitted
+from numpyro_fourier.almond.model.description import describe
+from numpyro_fourier.almond.model.sites import Params
+from numpyro_fourier.almond.report import assessment, sampling, values
+from numpyro_fourier.almond.report.analysis import PRECISE
+from numpyro_fourier.almond.report.assessment import warn
+from numpyro_fourier.almond.report.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.report.fitted import ALMONDFit
+from numpyro_fourier.almond.report.labels import Labels
+from numpyro_fourier.almond.report.likelihood import MarginalLikelihood, height
+from numpyro_fourier.almond.report.maximum import maximise
+from numpyro_fourier.almond.report.summary import Summary
 
 
 class ALMOND:
@@ -34,8 +44,9 @@ class ALMOND:
     out by persistent Langevin chains that grow longer as the fit goes on (Qiu and Wang,
     doi 10.1080/01621459.2019.1691563).
 
-    The methods that follow a fit take the model's arguments again, for the same or new data. They
-    also take ``init_state=``, a state whose chains they start from. Every method takes
+    :meth:`fit` gives the whole answer in one call. :meth:`init`, :meth:`update` and :meth:`run` are
+    SVI's loop, and the methods that follow those take the model's arguments again, for the same or
+    new data. They also take ``init_state=``, a state whose chains they start from. Every method takes
     ``model_kwargs=``, a dict for a model's keyword that clashes with one of the method's own.
 
     Args:
@@ -79,42 +90,120 @@ class ALMOND:
         self._settings = Settings(kernel or MALA(), chain_length, _as_numpyro(optim))
 
     def _bind(self, args: tuple, kwargs: dict[str, Any]) -> Call:
-        kwargs = {**kwargs}
-        kwargs.update(kwargs.pop("model_kwargs", None) or {})
-        return sharding.automatic(bind(self._model, args, kwargs, _traceable))
+        with jax.set_mesh(None) if not _is_traced((args, kwargs)) else nullcontext():
+            return sharding.automatic(bind(self._model, args, kwargs, describe))
 
-    def _resume(self, state: ALMONDState, call: Call) -> tuple[Target, ALMONDState]:
-        if not isinstance(state, ALMONDState):
-            raise TypeError(f"Expected a state, not {type(state).__name__}. Pass result.state.")
-        return start.resume(call, describe_for_fitting(call), state)
+    @contextmanager
+    def _on_host(self, args: tuple, kwargs: dict[str, Any], double: bool = True) -> Iterator[Call]:
+        """The model on these data, in float64 unless it insists on float32."""
+        if double and not backend.is_double():
+            try:
+                with backend.on_host(True):
+                    call = self._bind(args, kwargs)
+            except TypeError:  # as when a scan's carry is float32; any other cause is raised below
+                double = False
+        with backend.on_host(double):
+            call = self._bind(args, kwargs)
+            if call.is_traced:
+                raise TypeError(
+                    "ALMOND looks at the data here, so this cannot run under jit or vmap. Call init "
+                    "outside, and transform update."
+                )
+            yield call
 
-    def _init(self, rng_key: Any, spread: Call, init_params: Params | None) -> ALMONDState:
-        if spread.is_traced or isinstance(rng_key, jax.core.Tracer):
-            raise TypeError(
-                "init and run look at the data, so they cannot run under jit or vmap. Call init "
-                "outside, and transform update."
-            )
-        call, seed = sharding.local(spread), start.seed_of(rng_key)
-        outline = describe_for_fitting(call)
-        num_chains = self.num_chains
-        given, drawn = dict(init_params or {}), None
+    def _start(
+        self, rng: Rng, spread: Call, init_params: Params | None, fixed: Params | None = None
+    ) -> tuple[Joint, ALMONDState]:
+        call, given, drawn = sharding.local(spread), dict(init_params or {}), None
+        names, optim = [site.name for site in describe(call).params], self._settings.optim
+        own = {n: x for n, x in given.items() if n in names or self.guide is None}
+        programs, theta = start.read_params(call, rng, own, "init_params", fixed)
+        joint = start.examine(programs, theta)
+        count = self.num_chains or start.default_chains(joint, theta)
+        # Bad data should get their own error, before SVI meets them.
+        state = start.new_state(joint, theta, rng, count, optim is None)
         if self.guide is not None:
-            own = {site.name: given[site.name] for site in outline.params if site.name in given}
-            theta, constraints = start.read_params(call, outline, seed, own, "init_params")
-            # Bad data should get their own error, before SVI meets them.
-            state = start.new_state(
-                call, outline, self._settings, seed, theta, constraints, num_chains
+            how = WarmStart(self.guide, self.loss, self.warm_start_optim, self.warm_start_steps)
+            given, drawn = warm_start(call, how, rng, given | programs.space.params(theta), count)
+            theta = start.read_params(call, rng, given, "init_params", fixed)[1]
+            state = start.new_state(joint, theta, rng, count, optim is None, drawn)
+        return joint, start.with_optimiser(state, optim)
+
+    def _init(
+        self, rng_key: Any, args: tuple, kwargs: dict, init_params: Params | None
+    ) -> ALMONDState:
+        if _is_traced(rng_key):
+            raise TypeError(
+                "init and run cannot run under jit or vmap. Call init outside, and transform update."
             )
-            given, drawn = warm_start(
-                *(call, outline, seed, {**given, **self.get_params(state)}, self.guide, self.loss),
-                *(self.warm_start_optim, self.warm_start_steps, len(state.position)),
-                forward_mode_differentiation=not state.layout.structure.reversible,
-            )
-        theta, constraints = start.read_params(call, outline, seed, given, "init_params")
-        state = start.new_state(
-            call, outline, self._settings, seed, theta, constraints, num_chains, drawn
+        with self._on_host(args, kwargs, backend.is_double()) as call:
+            joint, state = self._start(backend.generator(rng_key), call, init_params)
+            if message := start.too_dense(joint):
+                warn(message + " The chains will mix slowly.")
+            return resume.to_device(state, call)
+
+    def fit(
+        self,
+        rng_key: jax.Array,
+        *args: Any,
+        fixed: Params | None = None,
+        init_params: Params | None = None,
+        init_state: ALMONDState | None = None,
+        max_steps: int = 10_000,
+        robust: bool = False,
+        precision: str = "float64",
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        progress_bar: bool = True,
+        **kwargs: Any,
+    ) -> ALMONDFit:
+        """Fit until the estimates have settled, and work out errors, likelihood and verdict.
+
+        Args:
+            rng_key: A JAX random key.
+            *args: The model's arguments.
+            fixed: Values, by name, at which to hold params. They may lie on a boundary.
+            init_params: Starting values, in constrained space, for some or all of the params.
+            init_state: A state from which to go on, such as ``fit.result.state``.
+            max_steps: The most steps to take in this call.
+            robust: Whether to give sandwich errors, which need independent units.
+            precision: "float64" or "float32", for this fit alone.
+            coords: Labels along dimensions, as in ArviZ. Plates name the dimensions of sites.
+            dims: Names for the dimensions of params and sites, as in ArviZ.
+            progress_bar: Whether to show one.
+            **kwargs: The model's keyword arguments.
+
+        Raises:
+            Interrupted: On Ctrl-C. Its ``result`` is the fit so far.
+            Diverged: If a step is not finite. Its ``result`` is the last good fit.
+        """
+        if precision not in ("float64", "float32"):
+            raise ValueError(f'`precision` is {precision!r}. Choose "float64" or "float32".')
+        _check_one_start(init_state, init_params)
+        max_steps, rng, labels = (
+            whole(max_steps, "max_steps"),
+            backend.generator(rng_key),
+            Labels.of(coords, dims),
         )
-        return sharding.place(state, spread)
+        with (
+            loop.Course(progress_bar) as course,
+            self._on_host(args, kwargs, precision == "float64") as call,
+        ):
+            if init_state is None:
+                joint, state = self._start(rng, call, init_params, fixed)
+            else:
+                joint, state = resume.on_host(call, init_state)
+            course.record(start.holding(joint, state, fixed, self._settings.optim))
+            assessment.check_request(joint, course.state, robust, labels)
+            goal = PRECISE._replace(effort=self._effort(joint, state.theta))
+            maximum = maximise(course, joint, call, self._settings, max_steps, goal, rng)
+            course.phase("done")
+            course.bar.close()
+            return ALMONDFit(course.result(), maximum, self._settings, robust, labels)
+
+    def _effort(self, joint: Joint, theta: np.ndarray) -> float:
+        # Asking for more chains must buy more work, and not only split the same work further.
+        return max(1.0, (self.num_chains or 0) / start.default_chains(joint, theta, False))
 
     def init(
         self, rng_key: jax.Array, *args: Any, init_params: Params | None = None, **kwargs: Any
@@ -127,7 +216,7 @@ class ALMOND:
             init_params: Starting values, in constrained space, for some or all of the params.
             **kwargs: The model's keyword arguments.
         """
-        return self._init(rng_key, self._bind(args, kwargs), init_params)
+        return self._init(rng_key, args, kwargs, init_params)
 
     def update(
         self,
@@ -142,11 +231,17 @@ class ALMOND:
         ``forward_mode_differentiation`` is accepted as in SVI but not needed: a model that has
         no reverse mode is recognised.
         """
-        target, state = self._resume(state, self._bind(args, kwargs))
-        if target.outline.latents:
-            state = replace(state, recent=start.watch_for_batches(target.call, state.recent))
-        out = advance(target, state, 1, True, settings=self._settings)
-        return out.state, out.losses[0]
+        if _is_traced((state, args, kwargs)) and (
+            mesh := sharding.explicit_mesh((state, args, kwargs))
+        ):
+            return sharding.with_automatic_axes(self.update, mesh, state, args, kwargs)
+        with nullcontext() if _is_traced((state, args, kwargs)) else jax.set_mesh(None):
+            joint, state = resume.on_device(call := self._bind(args, kwargs), state)
+            if joint.sites.latents:
+                watch = jitted(self._model.cache, resume.watch_for_batches)
+                state = replace(state, recent=watch(call, state.recent))
+            out = loop.take_steps(joint, state, self._settings, 1, True)
+            return out.state, out.losses[0]
 
     stable_update = update
 
@@ -162,7 +257,7 @@ class ALMOND:
         init_params: Params | None = None,
         **kwargs: Any,
     ) -> ALMONDRunResult:
-        """Fit the model.
+        """Take a given number of steps, in JAX's present precision.
 
         Args:
             rng_key: A JAX random key. It is not used with ``init_state``, which has its own.
@@ -181,20 +276,45 @@ class ALMOND:
             Diverged: If a step is not finite. Its ``result`` is the last good fit.
         """
         num_steps = whole(num_steps, "num_steps")
-        if init_state is not None and init_params is not None:
-            raise ValueError("Pass init_state to go on with a fit, or init_params, but not both.")
-        call = self._bind(args, kwargs)
-        state = self._init(rng_key, call, init_params) if init_state is None else init_state
-        target, state = self._resume(state, call)
-        return driver.drive(target, state, self._settings, num_steps, progress_bar, stable_update)
+        _check_one_start(init_state, init_params)
+        with loop.Course(progress_bar, num_steps) as course:
+            state = (
+                self._init(rng_key, args, kwargs, init_params) if init_state is None else init_state
+            )
+            with jax.set_mesh(None):
+                joint, state = resume.on_device(self._bind(args, kwargs), state)
+                course.record(state)
+                course.advance(joint, self._settings, num_steps, stable_update)
+                result = course.result()
+        if skipped := int(np.isnan(np.asarray(result.losses)).sum()):
+            warnings.warn(
+                f"{skipped} of {num_steps} steps were not finite and were skipped. Run without "
+                "stable_update to learn which site is at fault.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return result
 
     def get_params(self, state: ALMONDState) -> Params:
         """The estimates, in constrained space: an average of the recent iterates."""
-        return driver.estimates(state.constraints, state.average)
+        return loop.estimates(state)
 
     def evaluate(self, state: ALMONDState, *args: Any, **kwargs: Any) -> jax.Array:
-        """The loss on all the data: the negative log joint density, averaged over the chains."""
-        return _loss(*self._resume(state, self._bind(args, kwargs)))
+        """The loss on all the data: the negative log joint density, averaged over the chains.
+
+        Other data than the state's get chains of their own, which under ``jit`` they cannot. The
+        loss there is NaN, with a warning.
+        """
+        call = self._bind(args, kwargs)
+        sites, own = describe(call), resume.is_own(call, state_of(state))
+        if not sites.latents or _is_traced((own, state)) or own:
+            joint, state = resume.on_device(call, state)
+            return jitted(self._model.cache, resume.loss)(joint, state)
+        with self._on_host(args, kwargs, backend.is_double()) as call:
+            state = resume.to_host(state)
+            rng, params = np.random.default_rng(state.key), state.space.params(state.theta)
+            chains = assessment.chains_at(call, params, None, self.num_chains, rng, state)[0]
+            return jnp.asarray(-chains.joint.evaluate(chains.theta, chains.position).total.mean())
 
     def get_trace(self, result: ALMONDRunResult | ALMONDState) -> dict[str, Any]:
         """The course of a fit: each of the first 64 steps, then 32 for every doubling.
@@ -208,51 +328,58 @@ class ALMOND:
         state = sharding.local(state_of(result))
         used = np.asarray(state.history.step) > 0
         trace = {name: np.asarray(x)[used] for name, x in state.history._asdict().items()}
-        params_at = optimiser.flatten(state.theta, state.small)[1]
-        for name in ("params", "iterates"):
-            theta = jax.vmap(lambda x: params_at(x, {}))(trace[name])
-            trace[name] = jax.device_get(jax.vmap(constrain, (None, 0))(state.constraints, theta))
+        with backend.on_host(state.theta.dtype == np.float64):
+            for name in ("params", "iterates"):
+                trace[name] = as_dtype(state.space.newton.params(trace[name]), state.theta.dtype)
         return trace
 
     def save(self, path: str | os.PathLike, state: ALMONDState) -> None:
         """Write a state to a file, atomically and without pickle."""
-        storage.save(path, state)
+        state = sharding.local(state_of(state))
+        with backend.on_host(True):
+            storage.save(path, as_dtype(state, state.theta.dtype))
 
     def load(self, path: str | os.PathLike, *args: Any, **kwargs: Any) -> ALMONDState:
         """Read a state that :meth:`save` wrote. The other arguments are the model's."""
         header, arrays = storage.read(path)
-        spread = self._bind(args, kwargs)
-        call = sharding.local(spread)
-        fresh = start.blank_state(call, describe_for_fitting(call), self._settings)
-        return sharding.place(storage.restore(header, arrays, fresh), spread)
+        double = arrays["chains"].dtype == np.float64
+        with self._on_host(args, kwargs, double or backend.is_double()) as spread:
+            call, optim = sharding.local(spread), self._settings.optim
+            state = storage.restore(
+                header, arrays, start.with_optimiser(start.blank_state(call, optim is None), optim)
+            )
+            if header["version"] == 1:  # which lacks part of the structure
+                state = as_dtype(resume.on_host(call, state)[1], state.theta.dtype)
+            # On the host a float64 fit keeps its digits, whatever JAX's setting.
+            return state if double else resume.to_device(state, spread)
 
-    def _posterior(
+    @contextmanager
+    def _chains(
         self,
         rng_key: Any,
-        params: Params,
+        source: Any,
         args: tuple,
         kwargs: dict[str, Any],
         init_state: ALMONDState | None,
-        precise: bool = False,
-    ) -> Posterior:
-        call = self._bind(args, kwargs)
-        return Posterior(call, rng_key, params, init_state, self.num_chains, precise)
-
-    def _posterior_of_result(
-        self,
-        rng_key: Any,
-        result: Any,
-        args: tuple,
-        kwargs: dict[str, Any],
-        init_state: ALMONDState | None,
-        precise: bool = False,
-    ) -> Posterior:
-        """As ``_posterior``, starting from the fit's own chains if the data are the fit's."""
-        state, call = state_of(result), self._bind(args, kwargs)
-        if init_state is None and fingerprint(call) == np.asarray(state.fingerprint):
-            init_state = state
-        params = result.params if isinstance(result, ALMONDRunResult) else self.get_params(state)
-        return Posterior(call, rng_key, params, init_state, self.num_chains, precise)
+        precise: bool = True,
+    ) -> Iterator[tuple[Chains, Mixing, Rng]]:
+        """Chains at the params of ``source``: a dict, a result, or a state."""
+        rng, fitted = (
+            backend.generator(rng_key),
+            None if hasattr(source, "keys") else state_of(source),
+        )
+        params = (
+            source if fitted is None else getattr(source, "params", None) or self.get_params(fitted)
+        )
+        with self._on_host(args, kwargs, precise or backend.is_double()) as call:
+            if (
+                init_state is None
+                and fitted is not None
+                and resume.is_own(call, resume.to_host(fitted))
+            ):
+                init_state = fitted
+            options = (init_state, self.num_chains, rng, fitted or init_state, precise)
+            yield *assessment.chains_at(call, params, *options), rng
 
     def sample_posterior(
         self,
@@ -278,8 +405,16 @@ class ALMOND:
             **kwargs: The model's keyword arguments.
         """
         num_samples = whole(num_samples, "num_samples")
-        posterior = self._posterior(rng_key, params, args, kwargs, init_state)
-        draws = posterior.collect(latent_values, num_samples)
+        with self._chains(rng_key, _checked(params), args, kwargs, init_state, False) as (
+            chains,
+            _,
+            rng,
+        ):
+            groups, _, mixing = values.collect(
+                chains, sampling.conditional(chains, rng), num_samples, rng
+            )
+        warn(mixing.complaint)
+        draws = groups["posterior"]
         if group_by_chain:
             return draws
         return jax.tree.map(lambda x: x.reshape(len(x) * num_samples, *x.shape[2:]), draws)
@@ -293,10 +428,14 @@ class ALMOND:
         **kwargs: Any,
     ) -> MarginalLikelihood:
         """The log-likelihood of ``params``, with the latents integrated out and no penalty."""
-        posterior = self._posterior(rng_key, params, args, kwargs, init_state, precise=True)
-        likelihood = marginal_likelihood(posterior)
-        posterior.warn_if_stuck()
-        return likelihood
+        with self._chains(rng_key, _checked(params), args, kwargs, init_state) as (
+            chains,
+            mixing,
+            rng,
+        ):
+            here = height(chains, rng)
+        warn(here.complaint, mixing.complaint)
+        return here.likelihood
 
     def standard_errors(
         self,
@@ -311,12 +450,14 @@ class ALMOND:
         Fourier coefficients and network weights are accounted for, and have None as their error.
         An estimate at a boundary, or one that the data cannot identify, has NaN, with a warning.
         """
-        posterior = self._posterior(rng_key, params, args, kwargs, init_state, precise=True)
-        uncertainty = Uncertainty(posterior)
-        posterior.warn_if_stuck()
-        for caveat in uncertainty.caveats() + uncertainty.notes():
-            warnings.warn(caveat, ConvergenceWarning, stacklevel=2)
-        return uncertainty.as_params()
+        with self._chains(rng_key, _checked(params), args, kwargs, init_state) as (
+            chains,
+            mixing,
+            rng,
+        ):
+            errors = assessment.standard_errors(chains, self._effort(*chains[:2]), rng)
+        warn(mixing.complaint)
+        return jax.tree.map(lambda x: jnp.asarray(x, float), errors)
 
     def summary(
         self,
@@ -327,40 +468,33 @@ class ALMOND:
         **kwargs: Any,
     ) -> Summary:
         """Estimates, errors, the likelihood and diagnostics. Warns if the fit has not converged."""
-        posterior = self._posterior_of_result(
-            rng_key, result, args, kwargs, init_state, precise=True
-        )
-        return summarise(posterior, sharding.local(state_of(result)))
+        state = sharding.local(state_of(result))
+        with self._chains(rng_key, result, args, kwargs, init_state) as (chains, mixing, rng):
+            return assessment.summary(
+                chains, mixing, as_dtype(state, state.theta.dtype), self._effort(*chains[:2]), rng
+            )
 
 
-def state_of(result: Any) -> ALMONDState:
-    state = getattr(result, "state", result)
-    if not isinstance(state, ALMONDState):
-        raise TypeError(
-            f"Expected what ALMOND.run returns, or a state, not {type(result).__name__}."
-        )
-    return state
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def _traceable(call: Call) -> None:
-    describe_for_fitting(call)
+def _checked(params: Any) -> Params:
+    if not hasattr(params, "keys"):
+        raise TypeError(f"`params` is a {type(params).__name__}. Pass result.params.")
+    return params
 
 
-@compiled
-def _loss(target: Target, state: ALMONDState) -> jax.Array:
-    target = replace(target, rows=target.outline.rows)
-    return -jax.vmap(target.parts, (None, 0))(state.theta, state.position).total.mean()
-
-
-def whole(value: Any, name: str, least: int = 1) -> int:
-    if not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-    return int(value)
+def _check_one_start(init_state: ALMONDState | None, init_params: Params | None) -> None:
+    if init_state is not None and init_params is not None:
+        raise ValueError("Pass init_state to go on with a fit, or init_params, but not both.")
 
 
 def _as_numpyro(optim: Any) -> Any:
     if isinstance(optim, optax.GradientTransformation):
         return optax_to_numpyro(optim)
+    if isinstance(optim, optimizers.Optimizer):
+        return _NumPyroOptim(functools.partial(tuple, optim))
     if optim is not None and (
         isinstance(optim, Minimize | type) or not hasattr(optim, "get_params")
     ):

@@ -18,6 +18,7 @@ class Censored(batching.Stackable):
     """The likelihood that :func:`censored` returns."""
 
     pytree_data_fields = ("base_dist", "censored")
+    describes_rows = True  # and not the distribution, which `ALMONDFit.distribution` looks for
 
     def __init__(self, base_dist: dist.Distribution, censored: Any) -> None:
         shapes = {"censored": np.shape(censored), "the batch": base_dist.batch_shape}

@@ -15,8 +15,9 @@ else:
 
 
 def main():
-    import numpyro_fourier as nf
     from numpyro_fourier.almond.step import advance
+
+    import numpyro_fourier as nf
     from tests.almond.models import fit, normal_means, normal_means_data
 
     x = normal_means_data(400).astype("float32")

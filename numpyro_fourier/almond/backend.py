@@ -1,0 +1,145 @@
+"""One algorithm, two ways to run it: on the host in NumPy, or traced by JAX.
+
+The engine's functions follow their inputs. Given NumPy arrays they run at once, and only the model
+is compiled, which makes a first answer quick. Given JAX arrays they can be put under ``jit``.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # of NumPy or of JAX
+Key = Any  # a NumPy generator on the host, and a JAX key otherwise
+
+
+def namespace(array: Array) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+@contextmanager
+def on_host(double: bool) -> Iterator[None]:
+    """Work on one device, in float64 or float32. NaN and overflow are dealt with by value."""
+    # Accelerators otherwise round float32 matrix products to 10 bits.
+    with jax.enable_x64(double), jax.default_matmul_precision("highest"), jax.set_mesh(None):
+        with np.errstate(all="ignore"):
+            yield
+
+
+def is_double() -> bool:
+    return bool(jnp.result_type(float) == np.float64)
+
+
+def epsilon() -> float:
+    """The relative rounding error of what the model computes."""
+    return float(np.finfo(jnp.result_type(float)).eps)
+
+
+def cond(condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    if isinstance(condition, jax.Array):
+        return jax.lax.cond(condition, then, otherwise)
+    return then() if condition else otherwise()
+
+
+def repeat(count: Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    if isinstance(jax.tree.leaves(carry)[0], jax.Array):
+        return jax.lax.fori_loop(0, count, body, carry)
+    for index in range(int(count)):
+        carry = body(index, carry)
+    return carry
+
+
+def loop(unfinished: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
+    if isinstance(jax.tree.leaves(carry)[0], jax.Array):
+        return jax.lax.while_loop(unfinished, body, carry)
+    while unfinished(carry):
+        carry = body(carry)
+    return carry
+
+
+def put(array: Array, index: Any, values: Array) -> Array:
+    """A copy of ``array`` with ``values`` at ``index``, whose entries must differ."""
+    if isinstance(array, jax.Array):
+        return array.at[index].set(jnp.asarray(values, array.dtype), unique_indices=True)
+    array = np.array(array)
+    array[index] = values
+    return array
+
+
+def select(condition: Array, new: Any, old: Any) -> Any:
+    """``where`` over two pytrees, with ``condition`` along their leading axes."""
+    xp = namespace(condition)
+
+    def one(a: Array, b: Array) -> Array:
+        return xp.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
+
+    if xp is np and np.ndim(condition) == 0:
+        return new if condition else old
+    return jax.tree.map(one, new, old)
+
+
+def segment_sum(values: Array, segments: Array, count: int) -> Array:
+    """Sum the last axis of ``values`` into ``count`` segments."""
+    if isinstance(values, jax.Array):
+        return jnp.zeros((*values.shape[:-1], count), values.dtype).at[..., segments].add(values)
+    rows = math.prod(values.shape[:-1])
+    places = (count * np.arange(rows)[:, None] + segments).ravel()
+    return np.bincount(places, values.ravel(), rows * count).reshape(*values.shape[:-1], count)
+
+
+def finite(array: Array) -> Array:
+    """The array with 0 for every NaN and infinity."""
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, 0.0)
+
+
+def subkey(key: Key, index: Array) -> Key:
+    """An independent key for each ``index``, without the cost of ``jax.random.fold_in``.
+
+    Threefry gives unrelated streams for any two keys, however alike. Each hash is a loop to
+    compile and run, and a step of a small model is otherwise mostly those. Offsets add up, so
+    space the indices out if the result is to have subkeys of its own.
+    """
+    if isinstance(key, np.random.Generator):
+        return key
+    offset = jnp.array([0, 1], jnp.uint32) * jnp.uint32(index + 1)
+    return as_key(jax.random.key_data(key)[:2] + offset)
+
+
+def as_key(words: Array) -> Key:
+    """The key that two 32-bit words seed, whatever JAX's default generator."""
+    if isinstance(words, jax.Array):
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return np.random.default_rng(words)
+
+
+def words(key: Key, *shape: int) -> Array:
+    """Fresh seeds, of two words each."""
+    if isinstance(key, np.random.Generator):
+        return key.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+    return jax.random.bits(key, (*shape, 2), jnp.uint32)
+
+
+def normal(key: Key, shape: tuple[int, ...]) -> Array:
+    if isinstance(key, np.random.Generator):
+        return key.standard_normal(shape)
+    # Without the barrier, XLA works the noise out again for everything that depends on it.
+    return jax.lax.optimization_barrier(jax.random.normal(key, shape))
+
+
+def uniform(key: Key, shape: tuple[int, ...]) -> Array:
+    if isinstance(key, np.random.Generator):
+        return key.random(shape)
+    return jax.random.uniform(key, shape)
+
+
+def generator(rng_key: Any) -> np.random.Generator:
+    """The host's generator for a user's JAX key, of either kind."""
+    if not hasattr(rng_key, "dtype") or isinstance(rng_key, np.generic):
+        raise TypeError(f"`rng_key` is {rng_key!r}. Pass a JAX key, such as jax.random.key(0).")
+    typed = jnp.issubdtype(rng_key.dtype, jax.dtypes.prng_key)
+    return np.random.default_rng(np.asarray(jax.random.key_data(rng_key) if typed else rng_key))

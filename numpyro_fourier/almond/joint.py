@@ -1,0 +1,183 @@
+"""The log joint density, as a function of one vector of params and of latents packed by unit."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_fourier.almond.backend import Array, Key, namespace, words
+from numpyro_fourier.almond.model.packing import Packing
+from numpyro_fourier.almond.model.programs import Programs, Values, mapped
+from numpyro_fourier.almond.model.sites import Params, Sites
+from numpyro_fourier.almond.model.structure import BLIND_DIM, Structure
+
+_OVERHEAD = 400  # numbers that could be evaluated in the time that it takes to pass one row
+
+
+class Evaluation(NamedTuple):
+    """The log density of some chains, split as inference needs it."""
+
+    units: Array  # (chains, units): what each unit's chain targets, free of its weight
+    slope: Array  # (chains, units, dim): the gradient of that
+    total: Array  # (chains,): the objective, with weights and penalties
+    score: Array  # (chains, params): the gradient of that
+    weights: Array  # (chains, units): how many units of the whole data each stands for
+    prior: Array = None  # (chains, units): the density of what `Joint.redraw` proposes
+    terms: Params | None = None
+
+
+class Derivative(NamedTuple):
+    """How an evaluation changes, for each direction on the first axis and chain on the second."""
+
+    units: Array
+    slope: Array
+    score: Array
+    squares: Array  # the sum over terms of their squared derivatives
+
+
+def standard_normal(z: Array) -> Array:
+    return -0.5 * (z**2 + math.log(2 * math.pi))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joint:
+    programs: Programs
+    structure: Structure
+    # Whether the data differ from those of the structure, so that all units must move as one.
+    together: Array = None
+
+    @staticmethod
+    def of(programs: Programs, structure: Structure, strengths: Array) -> "Joint":
+        return Joint(replace(programs, hidden=structure.hidden, strengths=strengths), structure)
+
+    def with_programs(self, **changes: Any) -> "Joint":
+        return replace(self, programs=replace(self.programs, **changes))
+
+    @property
+    def sites(self) -> Sites:
+        return self.programs.sites
+
+    @property
+    def packing(self) -> Packing:
+        return self.structure.packing
+
+    @property
+    def can_jump(self) -> bool:
+        return self.packing.dim <= BLIND_DIM and any(site.drawable for site in self.sites.latents)
+
+    @property
+    def subsampling(self) -> float:
+        """How many times more rows the whole data have than this batch."""
+        batching, rows = self.sites.batching, self.programs.rows
+        return 1.0 if rows is None or not batching else batching.size / len(rows)
+
+    @property
+    def size(self) -> int:
+        """About how many numbers one evaluation touches."""
+        return max(1, int(self.sites.size / (self.subsampling if self.sites.whole else 1)))
+
+    @property
+    def cost(self) -> int:
+        """As ``size``, with the fixed cost of a call from the host."""
+        return self.size + _OVERHEAD
+
+    @property
+    def spare(self) -> Array:
+        spare, rows = self.packing.spare, self.programs.rows
+        return spare if spare is None or rows is None else spare[rows]
+
+    def evaluate(
+        self, theta: Array, z: Array, prior: bool = False, terms: bool = False
+    ) -> Evaluation:
+        def reduce(values: Values) -> Evaluation:
+            weights = self._weights(values, z.shape[1])
+            units, slope = self._by_unit(values, weights)
+            found = Evaluation(units, slope, values.total, values.score, weights)
+            return found._replace(
+                prior=self._prior(values, weights) if prior else None,
+                terms=values.terms if terms else None,
+            )
+
+        inputs = (theta, self.packing.unpack(z), len(z))
+        if isinstance(theta, jax.Array):
+            found = reduce(self.programs.evaluate(*inputs))
+        else:
+            found = self.programs.evaluate(*inputs, reduce=reduce)
+        xp, units, slope = namespace(theta), found.units, found.slope
+        if self.together is not None:
+            loose = found.total - (units * found.weights).sum(1)
+            units += xp.where(self.together, loose / found.weights.sum(1), 0.0)[:, None]
+        if (spare := self.spare) is not None:
+            # Any proper density leaves the marginal likelihood as it was.
+            units = units + xp.where(spare, standard_normal(z), 0.0).sum(-1)
+            slope = xp.where(spare, -z, slope)
+        return found._replace(units=units, slope=slope)
+
+    def derivative(self, theta: Array, z: Array, dtheta: Array, dz: Array) -> Derivative:
+        """At chains ``z``, along rows of ``dtheta``, for the leading params, and of ``dz``."""
+
+        def reduce(pair: tuple[Values, Values]) -> Derivative:
+            units, slope = self._by_unit(pair[1], self._weights(pair[0], z.shape[1]))
+            squares = sum((x**2).sum(tuple(range(1, x.ndim))) for x in pair[1].terms.values())
+            score = pair[1].score[:, : dtheta.shape[1]]
+            return Derivative(units, slope, score, squares + namespace(theta).zeros(len(score)))
+
+        def traced(direction: tuple) -> Derivative:
+            dz = jax.numpy.broadcast_to(direction[1], z.shape[1:])
+            dz = {name: x[0] for name, x in self.packing.unpack(dz[None]).items()}
+            inputs = (theta, self.packing.unpack(z), len(z), direction[0], dz)
+            return reduce(self.programs.traced_curvature(*inputs))
+
+        if isinstance(theta, jax.Array):
+            found = mapped(traced, (dtheta, dz), self.size * len(z))
+        else:
+            shape = (len(dz) * len(z), *z.shape[1:])
+            rows = (
+                np.broadcast_to(x, (len(dz), *z.shape)).reshape(shape) for x in (z, dz[:, None])
+            )
+            at, along = map(self.packing.unpack, rows)
+            found = self.programs.curvature(
+                theta, at, dtheta.repeat(len(z), 0), along, reduce=reduce
+            )
+            found = jax.tree.map(lambda x: x.reshape(len(dz), len(z), *x.shape[1:]), found)
+        if (spare := self.spare) is None:
+            return found
+        return found._replace(slope=namespace(theta).where(spare, -dz[:, None], found.slope))
+
+    def products(self, theta: Array, z: Array, dz: Array, weights: Array) -> Array:
+        """The Hessian in the latents of one chain, ``z``, times each row of ``dz``."""
+        at = {name: x[0] for name, x in self.packing.unpack(z[None]).items()}
+        found = self.programs.products(theta, at, self.packing.unpack(dz))
+        found = self.packing.pack(found, dz) / weights[:, None]
+        return found if self.spare is None else namespace(theta).where(self.spare, -dz, found)
+
+    def redraw(self, theta: Array, z: Array, key: Key) -> Array:
+        """Replace each drawable latent with a draw from its prior."""
+        drawn = self.programs.redraw(theta, self.packing.unpack(z), words(key, len(z)))
+        return self.packing.pack(drawn, z)
+
+    def _weights(self, values: Values, num_units: int) -> Array:
+        xp, shape = namespace(values.total), (len(values.total), num_units)
+        scales = {
+            s.name: values.scales[s.name] for s in self.sites.latents if s.name in values.scales
+        }
+        if not (scales and any(site.scaled for site in self.sites.latents)):
+            return xp.full(shape, self.subsampling)
+        elements = self.packing.by_unit(jax.tree.map(xp.ones_like, scales))
+        return xp.where(elements > 0, self.packing.by_unit(scales) / xp.maximum(elements, 1), 1.0)
+
+    def _by_unit(self, values: Values, weights: Array) -> tuple[Array, Array]:
+        like = partial(namespace(weights).zeros, (*weights.shape, self.packing.dim))
+        if not self.sites.latents:
+            return weights, like()
+        units, slope = self.packing.by_unit(values.terms), self.packing.pack(values.slope, like())
+        return (units / weights, slope / weights[..., None]) if values.scales else (units, slope)
+
+    def _prior(self, values: Values, weights: Array) -> Array:
+        names = [site.name for site in self.sites.latents if site.drawable]
+        shown = {name: values.terms[name] for name in names if name not in values.priors}
+        return self.packing.by_unit(shown) / weights + self.packing.by_unit(values.priors)

@@ -1,0 +1,1 @@
+"""Reading a model: its arguments, its sites, its independent units, and what is refused."""

@@ -1,0 +1,73 @@
+"""Compiling a function of a model once, and calling it from the host on any number of rows."""
+
+import functools
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# On a CPU this compiles in about two thirds of the time, and what it makes runs as fast.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1}
+
+Cache = dict[Hashable, Any]
+
+
+def jitted(cache: Cache, fn: Callable, **static: Hashable) -> Callable:
+    """``jax.jit`` of ``fn``, kept in a model's cache and so freed with it."""
+    key = (fn, *static.items())
+    if key not in cache:
+        cache[key] = jax.jit(functools.partial(fn, **static))
+    return cache[key]
+
+
+def executable(cache: Cache, fn: Callable, treedef: Any, leaves: tuple, *inputs: Any) -> Future:
+    """``fn(tree, *inputs)``, compiling in a thread of its own. It is called with the tree's leaves.
+
+    Flattening the tree at every call would cost more than a small model does.
+    """
+    shapes = tuple((x.shape, x.dtype) for x in (*leaves, *jax.tree.leaves(inputs)))
+    key = (fn, treedef, shapes, jnp.result_type(float))
+    if key not in cache:
+        lowered = jax.jit(lambda x, *rest: fn(treedef.unflatten(x), *rest)).lower(leaves, *inputs)
+        pool = ThreadPoolExecutor(1)
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        cache[key] = pool.submit(lowered.compile, options)
+        pool.shutdown(wait=False)
+    return cache[key]
+
+
+def to_model(array: np.ndarray) -> np.ndarray:
+    return array.astype(jnp.result_type(float), copy=False) if array.dtype.kind == "f" else array
+
+
+def _to_host(array: jax.Array, count: int) -> np.ndarray:
+    found = np.asarray(array)[:count]
+    return found.astype(float, copy=False) if found.dtype.kind == "f" else found
+
+
+def in_chunks(call: Callable, rows: tuple, width: int, reduce: Callable = lambda x: x) -> Any:
+    """``call(*rows)`` on exactly ``width`` rows at a time, so that it compiles for one shape.
+
+    ``reduce`` shrinks each chunk's results, in float64 on the host, before they are joined.
+    """
+    leaves, treedef = jax.tree.flatten(rows)
+    count, found, waiting = len(leaves[0]), [], []
+    if not count:
+        padded = [np.zeros((width, *x.shape[1:]), x.dtype) for x in leaves]
+        waiting.append((call(*treedef.unflatten(map(to_model, padded))), 0))
+
+    def collect(out: Any, used: int) -> None:
+        found.append(reduce(jax.tree.map(lambda x: _to_host(x, used), out)))
+
+    for start in range(0, count, width):
+        used = min(width, count - start)
+        index = slice(start, start + width) if used == width else start + np.arange(width) % used
+        # The device works on this chunk while the host reduces the last.
+        waiting.append((call(*treedef.unflatten([to_model(x[index]) for x in leaves])), used))
+        if len(waiting) > 1:
+            collect(*waiting.pop(0))
+    collect(*waiting.pop())
+    return found[0] if len(found) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *found)

@@ -1,0 +1,238 @@
+"""The few programs that are compiled from a model. Checks, fits and reports all share them.
+
+Each takes rows of params and latents. The latents are by site, in unconstrained space, so that the
+same programs serve before the independent units are known.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from numpyro_fourier.almond.backend import Array
+from numpyro_fourier.almond.model.arguments import Call
+from numpyro_fourier.almond.model.compilation import executable, in_chunks, jitted, to_model
+from numpyro_fourier.almond.model.params import ParamSpace
+from numpyro_fourier.almond.model.reader import Reader, scaled, site_distribution, site_scale
+from numpyro_fourier.almond.model.sites import Params, Sites
+
+# Numbers that a call from the host should touch, so that its fixed cost hardly counts.
+_CALL_SIZE = 2**15
+# Above this many numbers in one row, a second row at once only costs memory.
+_LARGE_ROW = 2**18
+# Numbers that stay in cache, up to which traced evaluations are vectorised and not looped.
+_VECTOR_SIZE = 2**21
+
+
+class Values(NamedTuple):
+    """The log joint density at rows of params and latents."""
+
+    terms: Params  # by site and element, times any scale
+    priors: Params  # unscaled, of the latents whose terms do not show them
+    scales: Params  # of the sites that have one
+    total: Array
+    score: Array  # the gradient in the params
+    slope: Params  # and in the latents
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Programs:
+    call: Call
+    sites: Sites = field(metadata={"static": True})
+    space: ParamSpace
+    strengths: Array  # a multiplier for each site's terms, by which penalties are tuned
+    hidden: Params  # the elements of masked latents that nothing reads, and have no Jacobian
+    seed: Array  # of `numpyro.prng_key`, on which no density may depend
+    rows: Array = None  # the minibatch, or None for all the data
+
+    @staticmethod
+    def of(call: Call, sites: Sites, space: ParamSpace) -> "Programs":
+        hidden = {site.name: np.ones(site.shape, bool) for site in sites.latents if site.masked}
+        rows = None if sites.whole or not sites.batching else np.arange(sites.batching.batch_size)
+        strengths, seed = np.ones(len(sites.samples)), np.zeros(2, np.uint32)
+        return Programs(call, sites, space, strengths, hidden, seed, rows)
+
+    @property
+    def width(self) -> int:
+        """The rows that one call from the host takes."""
+        size = self.sites.size + self.space.size
+        return 1 if size > _LARGE_ROW else 2 ** int(np.clip(np.log2(_CALL_SIZE / size), 2, 6))
+
+    def reader(self, params: Params, latents: Params, seed: Array = None, **options: Any) -> Reader:
+        """The model at unconstrained params and latents."""
+        seed = self.seed if seed is None else seed
+        params = self.space.constrain(params)
+        return Reader(self.call, self.sites, seed, params, latents, rows=self.rows, **options)
+
+    @cached_property
+    def _flat(self) -> tuple[tuple, Any, dict]:
+        leaves, treedef = jax.tree.flatten(self)
+        on_host = [to_model(x) if isinstance(x, np.ndarray) else x for x in leaves]
+        return tuple(jax.device_put(on_host)), treedef, {}
+
+    def compiled(self, fn: Callable, *inputs: Any) -> Any:
+        """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
+        leaves, treedef, ready = self._flat
+        if fn not in ready:
+            ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs)
+        return ready[fn]
+
+    def run(self, fn: Callable, *rows: Any, shared: tuple = (), **options: Any) -> Any:
+        """``fn(self, *shared, *rows)`` from the host, on any number of rows."""
+        shared = jax.tree.map(to_model, shared)
+
+        def call(*chunk: Any) -> Any:
+            return self.compiled(fn, *shared, *chunk).result()(self._flat[0], *shared, *chunk)
+
+        return in_chunks(call, rows, options.pop("width", self.width), **options)
+
+    def start_compiling(self, latents_move: bool = True) -> None:
+        """Have the programs compile side by side, the one that is needed first at the front."""
+        theta = to_model(np.zeros((self.width, self.space.size)))
+        z = {
+            s.name: to_model(np.zeros((self.width, *s.shape, *s.event))) for s in self.sites.latents
+        }
+        self.compiled(_curvatures, theta, z, theta, z)
+        if z and latents_move:
+            fresh = np.zeros((self.width, len(z)), bool)
+            self.compiled(_redraws, theta, z, np.zeros((self.width, 2), np.uint32), fresh)
+        self.compiled(_evaluations, theta, z)
+
+    def evaluate(self, theta: Array, z: Params, count: int, **options: Any) -> Any:
+        """``Values`` at ``count`` rows of latents. On the host, the params may have rows too."""
+        if isinstance(theta, jax.Array):
+            return jax.vmap(lambda z: _evaluate(self, theta, z), axis_size=count)(z)
+        return self.run(_evaluations, _rows(theta, count), z, **options)
+
+    def curvature(self, theta: Array, z: Params, dtheta: Array, dz: Params, **options: Any) -> Any:
+        """``Values`` and their derivatives along a direction for each row, from the host."""
+        padded = np.zeros((len(dtheta), self.space.size))
+        padded[:, : dtheta.shape[1]] = dtheta
+        return self.run(_curvatures, _rows(theta, len(dtheta)), z, padded, dz, **options)
+
+    def traced_curvature(
+        self, theta: Array, z: Params, count: int, dtheta: Array, dz: Params
+    ) -> Any:
+        """As ``curvature``, at ``count`` rows of latents along one direction."""
+        return jax.vmap(lambda z: _curvature(self, theta, z, dtheta, dz), axis_size=count)(z)
+
+    def products(self, theta: Array, z: Params, dz: Params) -> Params:
+        """The latents' Hessian at one point times rows of ``dz``, which share all that they can."""
+        if isinstance(theta, jax.Array):
+            return mapped(lambda dz: _product(self, theta, z, dz), dz, self.sites.size)
+        return self.run(_products, dz, shared=(theta, z), width=max(8, self.width))
+
+    def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
+        """Draw from the prior the latents that can be proposed so, or else all that can be."""
+        fresh = np.array([everything or site.drawable for site in self.sites.latents])
+        if isinstance(theta, jax.Array):
+            return jax.vmap(lambda z, seed: _redraw(self, theta, z, seed, fresh))(z, seeds)
+        return self.run(_redraws, _rows(theta, len(seeds)), z, seeds, _rows(fresh, len(seeds)))
+
+    def gradient(self, fn: Callable, *inputs: Any) -> Any:
+        """``jax.grad(fn, has_aux=True)`` in every input, in whichever mode the model allows."""
+        every = tuple(range(len(inputs)))
+        try:
+            return jax.grad(fn, every, has_aux=True)(*inputs)
+        except ValueError:  # as a while_loop raises; any other cause is raised again below
+            found = jax.jacfwd(fn, every, has_aux=True)(*inputs)
+        self.call.model.cache["forward mode only"] = True
+        return found
+
+    def terms(self, params: Params, z: Params) -> tuple[Params, Params, Params]:
+        """The terms, priors and scales of one row. However often it is used, it is traced once."""
+        return jitted(self.call.model.cache, _terms)(self, params, z)
+
+
+def mapped(fn: Callable, xs: Any, size: int) -> Any:
+    """``jax.vmap`` if the evaluations, each of ``size`` numbers, fit in cache; else one by one."""
+    count = len(jax.tree.leaves(xs)[0])
+    return jax.vmap(fn)(xs) if count * size <= _VECTOR_SIZE else jax.lax.map(fn, xs)
+
+
+def _rows(vector: np.ndarray, count: int) -> np.ndarray:
+    return np.broadcast_to(vector, (count, vector.shape[-1]))
+
+
+def _terms(programs: Programs, params: Params, z: Params) -> tuple[Params, Params, Params]:
+    sites, reader = programs.sites, programs.reader(params, z)
+    priors: Params = {}
+    if sites.discrete:
+        from numpyro_fourier.almond.model.enumeration import summed_terms
+
+        terms, priors, trace = summed_terms(reader, sites)
+    else:
+        trace, terms = handlers.trace(reader).get_trace(), {}
+        for name in (site.name for site in sites.samples):
+            log_prob = site_distribution(trace[name]).log_prob(trace[name]["value"])
+            terms[name] = scaled(log_prob, site_scale(trace[name]))
+    for site in sites.latents:
+        log_det = reader.records[site.name][1]
+        if site.masked:
+            hidden = programs.hidden[site.name]
+            if programs.rows is not None and sites.batching:
+                hidden = jnp.take(hidden, programs.rows, dict(site.plates)[sites.batching.name])
+            log_det = jnp.where(hidden, 0.0, log_det)
+        terms[site.name] += scaled(log_det, site_scale(trace[site.name]))
+        if site.name in priors:
+            priors[site.name] += log_det
+    scales = {}
+    for strength, site in zip(programs.strengths, sites.samples, strict=True):
+        terms[site.name] = jnp.asarray(terms[site.name], float) * strength
+        if (scale := site_scale(trace[site.name])) is not None:
+            scales[site.name] = jnp.broadcast_to(scale, terms[site.name].shape)
+    return terms, priors, scales
+
+
+def _total(terms: Params) -> jax.Array:
+    """The sum of every element. Terms of one shape share a reduction, which is slow on a CPU."""
+    by_shape: dict[tuple[int, ...], Any] = {}
+    for x in terms.values():
+        by_shape[x.shape] = by_shape.get(x.shape, 0) + x
+    return sum((x.sum() for x in by_shape.values()), jnp.zeros(()))
+
+
+def _evaluate(programs: Programs, theta: Array, z: Params, head: Array = None) -> Values:
+    def total(params: Params, z: Params) -> tuple[jax.Array, tuple]:
+        found = programs.terms(params, z)
+        value = _total(found[0])
+        return value, (*found, value)
+
+    # In both at once, so that forward mode meets no custom_vjp that reverse mode has not opened.
+    (score, slope), found = programs.gradient(total, programs.space.unravel(theta, head=head), z)
+    return Values(*found, jnp.asarray(programs.space.ravel(score), theta.dtype), slope)
+
+
+def _curvature(programs: Programs, theta: Array, z: Params, dtheta: Array, dz: Params) -> Any:
+    def evaluate(head: Array, z: Params) -> Values:
+        return _evaluate(programs, theta, z, head)
+
+    return jax.jvp(evaluate, (theta[: len(dtheta)], z), (dtheta, dz))
+
+
+def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
+    return jax.jvp(lambda z: _evaluate(programs, theta, z).slope, (z,), (dz,))[1]
+
+
+def _redraw(programs: Programs, theta: Array, z: Params, seed: Array, fresh: Array) -> Params:
+    marks = {site.name: fresh[k] for k, site in enumerate(programs.sites.latents)}
+    reader = programs.reader(programs.space.unravel(theta), z, seed, fresh=marks)
+    reader()
+    return {name: reader.records[name][0] for name in z}
+
+
+def _by_row(fn: Callable, shared: int = 0) -> Callable:
+    def rows(*inputs: Any) -> Any:
+        return jax.vmap(lambda row: fn(*inputs[: shared + 1], *row))(inputs[shared + 1 :])
+
+    return rows
+
+
+_evaluations, _curvatures, _redraws = map(_by_row, (_evaluate, _curvature, _redraw))
+_products = _by_row(_product, shared=2)

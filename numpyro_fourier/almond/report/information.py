@@ -1,0 +1,209 @@
+"""The observed information and the remaining gradient, by Louis's identity.
+
+The identity, E[-Hessian] - Var[score] over the posterior, is a difference of two near-equal terms
+where the latents hold most of the information. It holds in any parametrisation of the latents,
+so they are made to shift and stretch with the params, which leaves little to cancel.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.fit.preconditioners import has_matrix
+from numpyro_fourier.almond.report import importance
+from numpyro_fourier.almond.report.draws import Chains, Rng, draws
+from numpyro_fourier.almond.report.likelihood import outside_units
+from numpyro_fourier.almond.report.transport import Transport, fit_transport
+
+_AT_ONCE = 2**22  # numbers
+_STRATA = 16
+_FIRST_WORK = 2e6  # numbers for a first estimate, within 16 and 128 draws
+_KINKED = 0.1  # the share of a curvature by which derivatives and differences may disagree
+
+
+class Information(NamedTuple):
+    """Estimates in the coordinates of a basis: one from each group of draws, on the first axis."""
+
+    matrix: np.ndarray
+    gradient: np.ndarray
+    moving: Transport
+    unit_scores: np.ndarray  # (groups, directions of `moving`, units)
+
+
+# From an estimate, and the numbers evaluated for its matrix and gradient: which to refine.
+Wish = Callable[[Information, float, float], Literal["matrix", "gradient"] | None]
+
+
+def _batches(chains: Chains, cost: float, rng: Rng) -> Iterator[np.ndarray]:
+    """Draws of shape (groups, n, units, dim). The groups are independent."""
+    yield from importance.stratified(chains, 8 if 64 * cost < _FIRST_WORK else 4, _STRATA, rng)
+    groups = min(8, len(chains.position))
+    for later, _ in draws(chains, rng):
+        z = later.position[: len(later.position) // groups * groups]
+        yield z.reshape(groups, -1, *z.shape[1:])
+
+
+class _Sums:
+    """Running sums for each group of draws, along the directions of a transport."""
+
+    def __init__(self, chains: Chains, basis: np.ndarray, moving: Transport, groups: int) -> None:
+        self.chains, self.moving, self.directions = chains, moving, basis @ moving.axes
+        self.weights, count, shape = chains.weights, len(moving.steps), moving.centre.shape
+        self.hessian, self.squares, self.total_squares = np.zeros((3, groups, count, count))
+        self.scores, self.slope = np.zeros((groups, count, shape[0])), np.zeros((groups, *shape))
+        self.gradient, self.matrix_draws, self.gradient_draws = np.zeros((groups, count)), 0, 0
+
+    def _chunks(self, z: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Draws, a few at a time, each with a column that marks its group."""
+        flat, marks = z.reshape(-1, *z.shape[2:]), np.eye(len(z)).repeat(z.shape[1], 1)
+        length = max(1, _AT_ONCE // (2 * self.moving.shift.size))
+        for first in range(0, len(flat), length):
+            yield flat[first : first + length], marks[:, first : first + length]
+
+    def _differences(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each draw: its Hessian, each unit's scores, and its slope.
+
+        Central differences, because automatic second derivatives are blind to kinks.
+        """
+        (joint, theta), moving, n = self.chains[:2], self.moving, len(z)
+        velocity, slope = moving.velocity(z), joint.evaluate(theta, z).slope
+        x = np.array([moving.steps, -moving.steps])[..., None]
+        rows = (theta + x * self.directions.T).reshape(-1, len(theta)).repeat(n, 0)
+        found = joint.evaluate(rows, (z + x[..., None, None] * velocity).reshape(-1, *z.shape[1:]))
+
+        def change(values: np.ndarray) -> np.ndarray:
+            above, below = values.reshape(2, len(moving.steps), n, -1)
+            return ((above - below) / (2 * x[0, ..., None])).swapaxes(0, 1)
+
+        # The second part stands for the curvature of the transport's log determinant.
+        turning = change(found.slope) + moving.transposed(slope).swapaxes(0, 1).reshape(
+            n, len(x[0]), -1
+        )
+        heavy = (velocity * self.weights[:, None]).swapaxes(0, 1).reshape(turning.shape)
+        hessian = change(found.score) @ self.directions + turning @ heavy.mT
+        return hessian, change(found.units) + moving.gain[..., 0] * moving.traces, slope
+
+    def add(self, z: np.ndarray, to_matrix: bool) -> None:
+        for part, marks in self._chunks(z):
+            found = self.chains.joint.evaluate(self.chains.theta, part)
+            controls = self.moving.controls(part, found.slope) @ self.weights
+            score = found.score @ self.directions + controls.T
+            self.gradient += marks @ score
+            self.total_squares += np.tensordot(marks, score[:, None] * score[..., None], 1)
+            if to_matrix:
+                hessian, scores, slope = self._differences(part)
+                self.hessian += np.tensordot(marks, hessian, 1)
+                self.squares += np.tensordot(marks, (scores * self.weights) @ scores.mT, 1)
+                self.scores += np.tensordot(marks, scores, 1)
+                self.slope += np.tensordot(marks, slope, 1)
+        self.gradient_draws += z.shape[1]
+        self.matrix_draws += z.shape[1] * to_matrix
+
+    def _steadied(self, hessian: np.ndarray) -> np.ndarray:
+        """Less the part that is linear in the latents, where that is most of its noise."""
+        moving, structure = self.moving, self.chains.joint.structure
+        if not (structure.smooth and has_matrix(structure)):
+            return hessian
+        offsets = 0.1 * moving.about.solve(self.slope / self.matrix_draws)  # of mean zero
+        points = moving.centre + np.concatenate([0 * offsets[:1], offsets])
+        found = np.concatenate([self._differences(z)[0] for z, _ in self._chunks(points[None])])
+        steadied = hessian + (found[1:] - found[0]) / 0.1
+        return np.where(steadied.var(0) < hessian.var(0) / 4, steadied, hessian)
+
+    def information(self) -> Information:
+        gradient, scores = self.gradient / self.gradient_draws, self.scores / self.matrix_draws
+        squares, means, weights = self.squares / self.matrix_draws, scores, self.weights
+        if len(weights) == 1:  # then every gradient is the unit's score, but for a constant
+            squares = self.total_squares / self.gradient_draws / weights
+            means, weights = gradient[..., None], 1 / weights
+        mean, groups = means.mean(0), len(means)
+        cross, apart = (means * weights) @ mean.T, means - mean
+        variance = squares - cross - cross.mT + cross.mean(0)
+        variance += ((apart * weights) @ apart.mT).sum(0) / (groups * (groups - 1))
+        matrix = -self._steadied(self.hessian / self.matrix_draws) - variance
+        return _in_basis(matrix, gradient, self.moving, scores)
+
+
+def _in_basis(
+    matrix: np.ndarray, gradient: np.ndarray, moving: Transport, scores: np.ndarray
+) -> Information:
+    back = moving.axes.T * moving.scale**2  # the inverse of the axes
+    matrix = back.T @ (matrix + matrix.mT) @ back / 2
+    if not (np.isfinite(matrix).all() and np.isfinite(gradient).all()):
+        raise FloatingPointError(
+            "The model's derivatives are not finite near these params, so they have no standard "
+            "errors. Check that every scale has a positive constraint."
+        )
+    return Information(matrix, gradient @ back, moving, scores)
+
+
+def _exact(chains: Chains, basis: np.ndarray, moving: Transport) -> Information:
+    joint, theta, z = chains.joint, chains.theta, chains.position[:1]
+    directions = (basis @ moving.axes).T
+    matrix = -joint.derivative(theta, z, directions, moving.shift).score[:, 0] @ directions.T
+
+    def differences(steps: np.ndarray) -> np.ndarray:
+        x = np.concatenate([np.diag(steps), -np.diag(steps)])
+        scores = joint.evaluate(theta + x @ directions, z.repeat(len(x), 0)).score @ directions.T
+        return (scores[len(steps) :] - scores[: len(steps)]) / (2 * steps[:, None])
+
+    # A kink, as in median regression, has curvature only on average over a range.
+    size = np.maximum(abs(matrix.diagonal()), 1)
+    kinked = abs((differences(0.3 / np.sqrt(size)) - matrix).diagonal()) > _KINKED * size
+    if kinked.any() and joint.size > 1:
+        matrix = differences(np.where(kinked, 1.5 * joint.size ** (1 / 6), moving.steps))
+    gradient = joint.evaluate(theta, z).score @ directions.T
+    return _in_basis(matrix[None], gradient, moving, np.zeros((1, len(matrix), 0)))
+
+
+def observe(
+    chains: Chains, basis: np.ndarray, bounded: np.ndarray, rng: Rng, wish: Wish
+) -> Information:
+    """The information along the columns of ``basis``, from twice the draws while more are wished."""
+    count, cost = basis.shape[1], chains.joint.cost
+    if not count:
+        shift, gain = chains.position[:0], chains.position[:0, :, :1]
+        none, about, centre = np.zeros(0), chains.gaussian, chains.position[0]
+        still = Transport(basis[:0], none, none, about, centre, shift, none, gain, gain[..., 0])
+        return Information(np.zeros((1, 0, 0)), np.zeros((1, 0)), still, gain[None, ..., 0])
+    if not chains.joint.sites.latents:
+        return _exact(chains, basis, fit_transport(chains, basis, bounded, chains.position))
+    batches = _batches(chains, cost * (2 * count + 1), rng)
+    first = next(batches)
+    groups, size = len(first), first.shape[0] * first.shape[1]
+    pilot = np.concatenate(
+        [first, *itertools.islice(batches, (31 if first.size < _AT_ONCE / 8 else 0) // size)]
+    )
+    moving = fit_transport(chains, basis, bounded, pilot.reshape(-1, *first.shape[2:]))
+    sums, wished = _Sums(chains, basis, moving, groups), "matrix"
+    least = np.clip(_FIRST_WORK / (cost * (2 * count + 1)), 16, 128) / groups
+    while wished:
+        done = sums.matrix_draws if wished == "matrix" else sums.gradient_draws
+        until = sums.gradient_draws + max(done, least)
+        while sums.gradient_draws < until:
+            sums.add(next(batches), wished == "matrix")
+        found = sums.information()
+        spent = (sums.matrix_draws * (2 * count + 6), sums.gradient_draws * 6)
+        wished = wish(found, *(x * groups * cost for x in spent)) or ""
+    return found
+
+
+def score_squares(chains: Chains, basis: np.ndarray, information: Information) -> np.ndarray:
+    """The sum of the outer products of the scores of independent units and rows."""
+    (joint, theta), moving, scores = chains[:2], information.moving, information.unit_scores
+    # Two halves of the draws give a square without the bias of their noise.
+    found = (scores[::2].mean(0) * chains.weights) @ scores[len(scores) > 1 :: 2].mean(0).T
+    steps = 1e-2 * moving.steps[:, None]
+    along = (basis @ moving.axes).T * steps
+    rows = np.concatenate([theta + along, theta - along])
+    at = joint.evaluate(rows, chains.position[:1].repeat(len(rows), 0), terms=True)
+    loose = np.subtract(*np.split(outside_units(joint, at.terms or {}), 2)) / (2 * steps)
+    # A row that stands for k rows has k times the score of each.
+    scales = joint.programs.evaluate(theta, joint.packing.unpack(chains.position[:1]), 1).scales
+    if loose.size and scales:
+        terms = {n: x * scales.get(n, 1.0) ** -0.5 for n, x in (at.terms or {}).items()}
+        loose = np.subtract(*np.split(outside_units(joint, terms), 2)) / (2 * steps)
+    back = moving.axes.T * moving.scale**2
+    return back.T @ ((found + found.T) / 2 + loose @ loose.T) @ back

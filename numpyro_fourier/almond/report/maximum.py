@@ -1,0 +1,210 @@
+"""Fitting until the estimates have settled.
+
+ALMOND's steps bring the params near. Then each further step runs the chains for as long as it takes
+to know the observed information and the gradient, and is Newton's.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.fit import resume, sharding, start
+from numpyro_fourier.almond.fit.kernels import MALA, ULA
+from numpyro_fourier.almond.fit.loop import Course
+from numpyro_fourier.almond.fit.newton import NewtonState
+from numpyro_fourier.almond.fit.state import ALMONDState, History
+from numpyro_fourier.almond.fit.step import Settings
+from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.model.arguments import Call
+from numpyro_fourier.almond.model.probe import Probe
+from numpyro_fourier.almond.model.structure import pack_units
+from numpyro_fourier.almond.report import draws, smoothness, verdict
+from numpyro_fourier.almond.report.analysis import Analysis, Goal, analyse, is_projected
+from numpyro_fourier.almond.report.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.report.likelihood import GOAL, Height, height, height_at
+from numpyro_fourier.almond.report.surroundings import Surroundings, explore
+
+_FIRST_STEPS, _FIRST_COMPILED_STEPS = 100, 250
+_LEAST_STEPS = 6
+_NEAR = 0.5  # nats that ALMOND's step still promises, when Newton's takes over
+_SETTLED, _SETTLED_GAIN = 0.03, 0.03  # standard errors, and nats for the nuisances
+_PATIENCE = 3  # steps within the verdict's tolerance, after which no more is asked
+_MAX_NEWTON_STEPS, _MAX_SETBACKS, _MAX_RETUNINGS = 60, 3, 8
+_SAFE_GAIN = 0.05  # nats promised by a step that is too short to need a check
+# A step along a curved ridge leaves it, and may lose this many nats that the next one regains.
+_DIP = 0.3
+
+
+class Maximum(NamedTuple):
+    """What is known at the estimates."""
+
+    surroundings: Surroundings
+    here: Height
+    mixing: Mixing
+
+
+def num_chains(joint: Joint, least: int) -> int:
+    """Chains for a report: as many as one call takes anyway."""
+    return max(4, least, joint.programs.width) if joint.sites.latents else 1
+
+
+def newton_step(analysis: Analysis, rng: Rng) -> Chains | None:
+    """The chains after Newton's step, or part of it, or None if every part tried loses."""
+    chains, solution = analysis.chains, analysis.solution
+    if solution.gain < _SAFE_GAIN and not analysis.penalties:
+        return draws.moved(chains, analysis.theta_at(solution.step), rng)
+    goal = max(0.1, solution.gain / 8)
+    here = height(chains, rng, goal)
+    for share in (1.0, 0.4, 0.1, 0.02):
+        there = height_at(chains, analysis.theta_at(share * solution.step), rng, goal)
+        if sum(there.gain_over(here)) > -_DIP * share**2:
+            return there.chains
+    return None
+
+
+def _after(state: ALMONDState, chains: Chains) -> tuple[ALMONDState, list[float]]:
+    """The state one step later, at these chains, and the loss."""
+    joint, theta, z, tuning = chains
+    loss, size = -float(np.nanmean(joint.evaluate(theta, z[:4]).total)), state.space.newton.size
+    means = (x.mean() if x.size else np.nan for x in (tuning.acceptance, np.exp(tuning.log_step)))
+    row = History(
+        state.step + 1, loss, *means, state.history.chain_length.max(), theta[:size], theta[:size]
+    )
+    optim, rest = state.optim_state, np.zeros(size)
+    return replace(
+        state,
+        step=np.asarray(state.step + 1),
+        theta=theta,
+        average=theta,
+        strengths=joint.programs.strengths,
+        optim_state=optim._replace(velocity=rest, travelled=rest),
+        position=z[: len(state.position)],
+        tuning=tuning._replace(cross=state.tuning.cross, anchor=0 * tuning.anchor),
+        next_refresh=np.zeros((), np.int32),
+        history=state.history.with_row(row, np.True_),
+    ), [loss]
+
+
+class _Search:
+    def __init__(
+        self,
+        course: Course,
+        joint: Joint,
+        spread: Call,
+        settings: Settings,
+        max_steps: int,
+        rng: Rng,
+    ) -> None:
+        self.course, self.joint, self.spread, self.settings = course, joint, spread, settings
+        self.last_step, self.rng, space = course.steps + max_steps, rng, joint.programs.space
+        self.on_host = (
+            settings.optim is None
+            and type(settings.kernel) in (MALA, ULA)
+            and space.newton.size == space.size
+            and not (joint.sites.batching or sharding.is_spread(spread))
+        )
+        nuisance = course.state.free & space.marks(lambda site: site.nuisance)
+        self.newton = isinstance(course.state.optim_state, NewtonState) and not is_projected(
+            nuisance
+        )
+        self.stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
+
+    @property
+    def steps_left(self) -> int:
+        return self.last_step - self.course.steps
+
+    def travel(self, least: int = _LEAST_STEPS) -> Chains:
+        """Take ALMOND's own steps, twice as many each time."""
+        course, count, calm = self.course, min(self.stretch, self.steps_left), 0
+        joint = self.joint = self.joint.with_programs(strengths=course.state.strengths)
+        self.stretch *= 2
+        for k in range(count if self.on_host else 0):
+            course.advance(joint, self.settings, 1)
+            calm = calm + 1 if course.state.optim_state.remaining < _NEAR else 0
+            if calm >= 2 and k + 1 >= least:
+                break
+        if not self.on_host:
+            course.record(resume.to_device(course.state, self.spread))
+            course.advance(resume.joint_of(self.spread, course.state), self.settings, count)
+            course.record(resume.to_host(course.state))
+        if self.on_host:  # so few iterates are not worth averaging
+            course.record(replace(course.state, average=course.state.theta))
+        return self.chains()
+
+    def chains(self) -> Chains:
+        state, joint = self.course.state, self.joint
+        chains = Chains(joint, state.average, state.position, state.tuning)
+        chains = chains.copies(num_chains(joint, len(state.position)))
+        if self.on_host and self.settings.kernel == MALA() and state.tuning.visits.all():
+            return draws.moved(chains, chains.theta, self.rng)
+        return draws.started(*chains[:3], self.rng)
+
+    def record(self, chains: Chains) -> Chains:
+        self.course.record(*_after(self.course.state, chains))
+        return chains
+
+    def recoupled(self, theta: np.ndarray) -> bool:
+        """Whether latents are coupled here that were not at the start. The state then knows it."""
+        joint, course = self.joint, self.course
+        if joint.packing.num_units < 2 or joint.sites.batching:
+            return False
+        if pack_units(Probe(joint.programs, theta))[0].num_units >= joint.packing.num_units:
+            return False
+        self.joint, state = start.for_new_data(joint.programs, replace(course.state, theta=theta))
+        course.record(state)
+        return True
+
+
+def maximise(
+    course: Course,
+    joint: Joint,
+    spread: Call,
+    settings: Settings,
+    max_steps: int,
+    goal: Goal,
+    rng: Rng,
+    refit: bool = False,
+) -> Maximum:
+    """Go on from the course's state, which is on the host. A ``refit`` skips the checks of chains."""
+    search = _Search(course, joint, spread, settings, max_steps, rng)
+    chains, mixing = search.travel(), None
+    newton_steps = setbacks = retunings = tolerable = 0
+    while True:
+        course.phase("standard errors")
+        going = (
+            search.steps_left > 0 and setbacks <= _MAX_SETBACKS and newton_steps < _MAX_NEWTON_STEPS
+        )
+        analysis = analyse(chains, course.state.free, rng, goal, going and tolerable < _PATIENCE)
+        changed = smoothness.retuned(analysis) if going and retunings < _MAX_RETUNINGS else None
+        if changed and (search.newton or retunings < _MAX_RETUNINGS // 2):
+            analysis, retunings, tolerable = changed, retunings + 1, 0
+            course.record(replace(course.state, strengths=analysis.chains.joint.programs.strengths))
+        strict = (_SETTLED, _SETTLED_GAIN) if search.newton else (verdict.TOLERANCE / 3, 0.5)
+        unsettled = verdict.still_to_go(analysis, *strict) and tolerable < _PATIENCE
+        tolerable += not verdict.still_to_go(analysis, verdict.TOLERANCE / 2, 0.3)
+        if going and (changed or unsettled):
+            stepped = newton_step(analysis, rng) if search.newton else None
+            newton_steps, setbacks = newton_steps + 1, setbacks + (search.newton and not stepped)
+            chains = search.record(stepped) if stepped else search.travel(search.stretch // 4)
+            continue
+        if mixing is None:
+            later, mixing = (chains, Mixing(np.nan, None)) if refit else draws.mixed(chains, rng)
+            if not refit and search.recoupled(chains.theta) and going:
+                chains, mixing = search.travel(), None
+                continue
+            chains = later
+
+        course.phase("likelihood")
+        last = going and search.newton and not verdict.still_to_go(analysis, *strict)
+        if last:  # too short a step to change the information, or to need checking
+            step = analysis.solution.step.copy()
+            step[: analysis.directions.count][analysis.solution.boundary] = 0.0
+            step *= analysis.solution.gain < 4 * _SAFE_GAIN
+            chains = search.record(draws.moved(chains, analysis.theta_at(step), rng))
+        here = height(chains, rng, GOAL * (3 if refit else 1))
+        found = explore(analysis, here, rng)
+        if not (found.higher and going and search.newton and search.steps_left > 0):
+            return Maximum(found, here, mixing)
+        search.record(found.higher.chains)
+        chains, mixing, newton_steps, tolerable = search.travel(), None, newton_steps + 5, 0

@@ -1,0 +1,78 @@
+"""Endless draws of the latents: at the estimates, or each at a draw of the params of its own."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.fit.kernels import Particles, choose, metropolis, rotate
+from numpyro_fourier.almond.fit.preconditioners import absolute
+from numpyro_fourier.almond.report.analysis import Analysis
+from numpyro_fourier.almond.report.draws import Chains, Rng, draws, swept
+
+_SWEEPS = 2  # that correct a draw which has been carried to other params
+
+
+class Draw(NamedTuple):
+    """One row for each chain."""
+
+    theta: np.ndarray
+    position: np.ndarray
+    acceptance: np.ndarray
+
+
+def root_of(covariance: np.ndarray) -> np.ndarray:
+    """A square root that is exactly zero for a coordinate that has no variance."""
+    sd = np.sqrt(covariance.diagonal())
+    return (
+        absolute(covariance, np.where(sd > 0, sd, 1.0), 1) * (sd > 0)[:, None]
+        if sd.size
+        else covariance
+    )
+
+
+def conditional(chains: Chains, rng: Rng) -> Iterator[Draw]:
+    theta = np.broadcast_to(chains.theta, (len(chains.position), len(chains.theta)))
+    for later, acceptance in draws(chains, rng):
+        yield Draw(theta, later.position, acceptance.mean(1))
+
+
+def _corrected(
+    analysis: Analysis, chains: Chains, theta: np.ndarray, x: np.ndarray, rng: Rng
+) -> tuple:
+    """Moves of large units before they are carried, where one Gaussian suits all the params."""
+    moving, joint, tuning = analysis.information.moving, chains.joint, chains.tuning
+
+    def evaluate(z: np.ndarray) -> Particles:
+        found = joint.evaluate(theta, moving.carried(x, z))
+        return Particles(z, found.units, moving.pulled(x, found.slope))
+
+    old, about = (
+        evaluate(chains.position),
+        (chains.gaussian, tuning.centre, np.exp(tuning.log_step)),
+    )
+    for _ in range(_SWEEPS):
+        new, log_ratio = rotate(rng, old, evaluate, *about)
+        accept, rate = metropolis(rng, log_ratio)
+        old = choose(accept, new, old)
+    return moving.carried(x, old.position), rate
+
+
+def joint_draws(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+    """The params from a normal with this root, and the latents from their posterior given those."""
+    moving, basis = analysis.information.moving, analysis.directions.basis
+    for later, acceptance in draws(chains, rng):
+        steps = rng.standard_normal((len(later.position), len(root))) @ root.T
+        theta, z = chains.theta + steps @ basis.T, later.position
+        x = steps @ (moving.axes * moving.scale[:, None] ** 2)
+        if chains.joint.structure.pattern is not None and x.size:
+            z, acceptance = _corrected(analysis, later, theta, x, rng)
+        elif z.size and x.size:
+            # In two halves, since a whole step of a linear stretch can overshoot through zero.
+            z = moving.carried(x / 2, moving.carried(x / 2, z))
+            usable = np.isfinite(chains.joint.evaluate(theta, z).units)[..., None]
+            there = later._replace(theta=theta, position=np.where(usable, z, later.position))
+            for _ in range(_SWEEPS):
+                there, acceptance = swept(there, rng)
+            z = there.position
+        yield Draw(theta, z, acceptance.mean(1))

@@ -1,0 +1,84 @@
+"""The smoothness of each series, by the Laplace approximation to the evidence.
+
+The likelihood is taken to be quadratic about the estimates, so that other strengths of a penalty
+cost no evaluation of the model.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from numpyro_fourier.almond.report.analysis import Analysis, Penalty
+
+_STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothness
+# The smoothest level stands for all those beyond it, so a ripple has to earn its place.
+_FLAT_BONUS = 0.5
+_LONGEST = 9.0  # the factor over which the quadratic is trusted to move the fit
+_WORTH_A_CHANGE = 0.1  # nats
+_VAGUE = 1e-6  # of each coordinate's natural precision, which keeps flat directions finite
+
+
+def _chosen(analysis: Analysis) -> list[Penalty]:
+    samples = analysis.chains.joint.sites.samples
+    series = [(x, samples[x.site].series) for x in analysis.penalties]
+    auto = [x for x, marks in series if marks and marks.auto and x.matrix.any()]
+    return [] if analysis.directions.projected else auto
+
+
+def _alternatives(
+    analysis: Analysis, penalty: Penalty
+) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
+    """For each strength: the log evidence, the step to its maximum, and the covariance there."""
+    information, strengths = analysis.information, analysis.chains.joint.programs.strengths
+    scale, bounded = information.moving.scale, analysis.directions.bounded
+    units = np.outer(scale, scale)
+    penalties = sum(strengths[x.site] * x.matrix for x in analysis.penalties)
+    values, vectors = np.linalg.eigh((information.matrix.mean(0) - penalties) / units)
+    data = vectors * np.maximum(values, _VAGUE) @ vectors.T
+    data += np.diag(np.pad(bounded, (0, len(scale) - len(bounded))) / scale**2)
+    rank = np.count_nonzero(penalty.matrix.diagonal())
+    for strength in _STRENGTHS:
+        more = strength - strengths[penalty.site]
+        matrix = data + (penalties + more * penalty.matrix) / units
+        gradient = (information.gradient.mean(0) + more * penalty.gradient) / scale
+        inverse = np.linalg.inv(matrix)
+        evidence = more * penalty.value + gradient @ inverse @ gradient / 2
+        evidence += (rank * np.log(strength) - np.linalg.slogdet(matrix)[1]) / 2
+        bonus = _FLAT_BONUS * (strength == _STRENGTHS[-1])
+        yield evidence + bonus, inverse @ gradient / scale, inverse / units
+
+
+def retuned(analysis: Analysis) -> Analysis | None:
+    """The analysis under strengths with more evidence, or None if there are none."""
+    before = analysis
+    for penalty in _chosen(analysis):
+        joint, information = analysis.chains.joint, analysis.information
+        strengths, now = np.array(joint.programs.strengths), joint.programs.strengths[penalty.site]
+        evidence = np.array([x[0] for x in _alternatives(analysis, penalty)])
+        if evidence.max() < evidence[abs(np.log(_STRENGTHS / now)).argmin()] + _WORTH_A_CHANGE:
+            continue
+        strengths[penalty.site] = np.clip(
+            _STRENGTHS[evidence.argmax()], now / _LONGEST, now * _LONGEST
+        )
+        more = strengths[penalty.site] - now
+        analysis = analysis._replace(
+            chains=analysis.chains._replace(joint=joint.with_programs(strengths=strengths)),
+            information=information._replace(
+                matrix=information.matrix + more * penalty.matrix,
+                gradient=information.gradient + more * penalty.gradient,
+            ),
+        )
+    return None if analysis is before else analysis.solved()
+
+
+def averaged_covariances(analysis: Analysis) -> list[np.ndarray]:
+    """For each chosen smoothness, the mean squared error of the estimates if it is unknown."""
+    found = []
+    for penalty in _chosen(analysis):
+        evidence, steps, covariances = map(
+            np.array, zip(*_alternatives(analysis, penalty), strict=True)
+        )
+        spread = covariances + steps[:, None] * steps[..., None]
+        found.append(np.tensordot(special.softmax(evidence), spread, 1))
+    return found

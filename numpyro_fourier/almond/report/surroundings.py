@@ -1,0 +1,180 @@
+"""What derivatives cannot show: whether the likelihood really falls away from the estimates."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.backend import epsilon
+from numpyro_fourier.almond.report.analysis import Analysis
+from numpyro_fourier.almond.report.draws import Rng
+from numpyro_fourier.almond.report.likelihood import Height, height_at
+
+_DRAWS = 8
+_LEVEL = 0.25  # nats lost at three standard errors, in place of 4.5, that count as none
+_CLIFF = 25.0  # nats lost at one standard error, in place of 0.5, that mean a curved ridge
+_HIGHER = 0.01  # nats by which another point must win, beyond the noise
+_STRIDE, _STRIDES = 1.5, 64  # in a logarithm or logit, enough to return from e^-80
+_MAX_WALKS = 4
+_ENORMOUS = 1e10  # times the estimate, beyond which a param counts as infinite
+
+
+class Surroundings(NamedTuple):
+    analysis: Analysis  # with any curved ridge counted as singular
+    infinite: np.ndarray  # the reported coordinates that run off
+    higher: Height | None = None
+    trapped: int | None = None  # the coordinate whose boundary was left to get there
+
+
+def _gains(analysis: Analysis, x: np.ndarray) -> np.ndarray:
+    """For each row of steps, a lower bound on the gain, by Jensen's inequality and a shift."""
+    joint, theta, z = analysis.chains[:3]
+    moving, z = analysis.information.moving, z[: 1 if joint.size > 1e5 else _DRAWS]
+    along, here = x @ (moving.axes * moving.scale[:, None] ** 2), joint.evaluate(theta, z).total
+    rows = zip(analysis.theta_at(x), along, strict=True)
+    found = [
+        joint.evaluate(at, z + np.tensordot(y, moving.shift, 1)).total - here for at, y in rows
+    ]
+    return np.nan_to_num(
+        np.mean(np.reshape(found, (len(x), len(z))), 1), nan=-np.inf, posinf=-np.inf
+    )
+
+
+def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
+    """The unbounded coordinates, and for each a step of one standard error that the rest follow."""
+    chosen = np.flatnonzero(~analysis.directions.bounded)
+    scale = analysis.information.moving.scale
+    block = (analysis.information.matrix.mean(0) / np.outer(scale, scale))[np.ix_(chosen, chosen)]
+    values, vectors = np.linalg.eigh(block)
+    covariance = vectors / np.maximum(abs(values), epsilon() ** 0.75) @ vectors.T
+    steps = covariance / np.sqrt(covariance.diagonal())[:, None]
+    return chosen, steps @ np.eye(len(scale))[chosen] / scale
+
+
+def _separated(analysis: Analysis) -> np.ndarray:
+    """Coordinates along which the likelihood falls on one side, and never on the other."""
+    found = np.zeros(analysis.directions.count, bool)
+    chosen, steps = _profiles(analysis)
+    # Far out, standard errors are so huge that whole ones would overflow.
+    for distance in (3.0, 3e-2, 3e-4):
+        up, down = (_gains(analysis, sign * distance * steps) for sign in (1, -1))
+        level = _LEVEL * (distance / 3) ** 2
+        likely = (np.maximum(up, down) > -level) & (np.minimum(up, down) < -1)
+        onward = 2 * distance * (np.where(up > down, 1, -1)[:, None] * steps)[likely]
+        found[chosen[likely]] |= _gains(analysis, onward) > -4 * level
+        left = np.minimum(up, down) < -1e3
+        chosen, steps = chosen[left], steps[left]
+    return found
+
+
+def _without_ridges(analysis: Analysis, here: Height, rng: Rng) -> Analysis:
+    """Near a curved ridge, such as that of a product of params, the information is small, not 0."""
+    while analysis.solution.least < 0.01:
+        chosen, steps = _profiles(analysis)
+        steps = steps[~analysis.solution.singular[chosen]]
+        bound = np.maximum(_gains(analysis, steps), _gains(analysis, -steps))
+        if not (bound < -_CLIFF).any():
+            break
+        ends = analysis.theta_at(np.outer([1, -1], steps[bound.argmin()]))
+        if any(height_at(here.chains, x, rng, 1.0).gain_over(here)[0] > -_CLIFF for x in ends):
+            break
+        analysis = analysis.solved(floor=2 * analysis.solution.least)
+    return analysis
+
+
+def _is_higher(there: Height, here: Height, margin: float) -> bool:
+    gain, noise = there.gain_over(here)
+    return gain > margin + noise
+
+
+def _walk(here: Height, direction: np.ndarray, rng: Rng) -> tuple[Height, bool]:
+    """The highest point along a line, and whether the likelihood falls beyond it."""
+    best = there = here
+    theta, stride = here.chains.theta, _STRIDE / 3
+    for _ in range(_STRIDES):
+        theta = theta + stride * direction
+        there = height_at(there.chains, theta, rng, 0.01 if best is here else 0.3)
+        best = there if _is_higher(there, best, _HIGHER) else best
+        gain, noise = there.gain_over(best)
+        if gain < -1 - noise:
+            return best, True
+        # Short strides where the likelihood begins to change, so as not to step over a low peak.
+        stride = _STRIDE if abs(gain) < _HIGHER / 5 + noise or best is there else _STRIDE / 3
+        if has_run_off(here, theta, direction):
+            break
+    return best, False
+
+
+def has_run_off(here: Height, theta: np.ndarray, direction: np.ndarray, unit: float = 0.0) -> bool:
+    """Whether a walk has gone as far as makes any difference. An unbounded one has a ``unit``."""
+    if unit:
+        return bool((theta - here.chains.theta) @ direction > _ENORMOUS**0.5 * unit)
+    space = here.chains.joint.programs.space
+    values, slopes = space.entries(np.array([here.chains.theta, theta]), direction)
+    size, (first, last) = abs(values[0][slopes[0] != 0]).max(initial=0.0), abs(slopes).max(1)
+    return bool(last > _ENORMOUS * max(size, 1.0) or last < first / _ENORMOUS**0.5)
+
+
+def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
+    """Params that run off together, as a slope and a scale do when the latents decide each row."""
+    joint, theta = analysis.chains[:2]
+    solution, (basis, bounded, _) = analysis.solution, analysis.directions
+    count, space = len(bounded), joint.programs.space
+    loose = solution.singular | (bounded & (solution.covariance.diagonal()[:count] > 0.25))
+    discrete = all(site.counted for site in joint.sites.samples if site.kind == "observed")
+    if not (discrete and any(site.counted for site in joint.sites.samples)):
+        return np.zeros(count, bool)
+    if here.likelihood.value > -_LEVEL:  # every row is fitted perfectly
+        return ~bounded if not bounded.all() else bounded
+    if not (loose & bounded).any():
+        return np.zeros(count, bool)
+    # A scale's slope grows with it, and that of a probability or a correlation does not.
+    slopes = abs(space.entries(theta + 20 * basis.T[:count], basis.T[:count])[1]).max(1)
+    scales = bounded & (slopes > 1) & ~solution.boundary
+    for chosen in (
+        (loose & (scales | ~bounded), scales | ~bounded) if (loose & scales).any() else ()
+    ):
+
+        def gain(factor: float, chosen: np.ndarray = chosen) -> tuple[float, float]:
+            x = np.where(bounded, np.log(factor), (factor - 1) * (theta @ basis[:, :count]))
+            return height_at(
+                here.chains, theta + basis[:, :count] @ (x * chosen), rng, 0.05
+            ).gain_over(here)
+
+        if sum(gain(5.0)) > -_HIGHER and any(sum(gain(x)) < -1 for x in (0.1, 1e-3, 1e-6)):
+            return chosen
+    return np.zeros(count, bool)
+
+
+def explore(analysis: Analysis, here: Height, rng: Rng, climb: bool = True) -> Surroundings:
+    """Look for params that run off, and unless told not to ``climb``, for a higher point."""
+    if not analysis.directions.basis.size:
+        return Surroundings(analysis, np.zeros(0, bool))
+    infinite = _separated(analysis) | _scaled_up(analysis, here, rng)
+    if infinite.any():
+        return Surroundings(analysis, infinite)
+    analysis = _without_ridges(analysis, here, rng)
+    if not climb:
+        return Surroundings(analysis, infinite)
+    solution, directions = analysis.solution, analysis.directions
+    # A network can always fit a little more of the noise.
+    for step in solution.suspects[: 0 if directions.projected else _MAX_WALKS]:
+        for multiple in (1.0, -1.0, 0.25, -0.25):
+            there = height_at(here.chains, analysis.theta_at(multiple * step), rng, 0.02)
+            if _is_higher(there, here, 5 * _HIGHER):
+                return Surroundings(analysis, infinite, there)
+
+    # Near zero a scale's gradient vanishes whether or not zero is best, so look further out.
+    space, theta = analysis.chains.joint.programs.space, analysis.chains.theta
+    for j in np.flatnonzero(solution.boundary)[:_MAX_WALKS]:
+        direction = directions.basis[:, j]
+        slopes = abs(space.entries(theta + np.outer([1, -1], direction), direction)[1]).max(1)
+        # Inwards is where the param changes faster, unless it is huge and at its other end.
+        inwards = direction * (
+            1 if slopes[0] > slopes[1] or slopes[0] == 0 > theta @ direction else -1
+        )
+        best, falls = _walk(here, inwards, rng)
+        if not falls and _walk(here, -inwards, rng)[1]:
+            infinite[j] = True
+        elif best is not here:
+            return Surroundings(analysis, infinite, best, int(j))
+    return Surroundings(analysis, infinite)
