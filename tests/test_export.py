@@ -47,9 +47,9 @@ def test_the_groups_hold_what_they_should(idata):
     assert list(idata.log_likelihood.data_vars) == list(idata.observed_data.data_vars) == ["y"]
     expected = stats.norm.logpdf(Y, u.values[..., GROUP])[..., PRESENT]
     np.testing.assert_allclose(idata.log_likelihood["y"], expected, atol=1e-4)
-    np.testing.assert_allclose(idata.observed_data["y"], Y, rtol=1e-6)
-    assert idata.observed_data["y"].dims == ("y_dim",)  # or the variable would vanish
-    noise = idata.posterior_predictive["y"].values - u.values[..., GROUP]
+    np.testing.assert_allclose(idata.observed_data["y"], Y[PRESENT], rtol=1e-6)
+    assert idata.observed_data["y"].dims == ("y_unmasked",)
+    noise = idata.posterior_predictive["y"].values - u.values[..., GROUP[PRESENT]]
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     assert idata.constant_data["mu"] == 0 and 0.5 < idata.sample_stats["acceptance_rate"].mean() < 1
 

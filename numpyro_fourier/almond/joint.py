@@ -15,6 +15,7 @@ from numpyro_fourier.almond.model.sites import Params, Sites
 from numpyro_fourier.almond.model.structure import BLIND_DIM, Structure
 
 _OVERHEAD = 400  # numbers that could be evaluated in the time that it takes to pass one row
+_SERIES = 10  # and in the time of a Fourier density at one point
 
 
 class Evaluation(NamedTuple):
@@ -82,8 +83,10 @@ class Joint:
 
     @property
     def cost(self) -> int:
-        """As ``size``, with the fixed cost of a call from the host."""
-        return self.size + _OVERHEAD
+        """As ``size``, with what else takes time: passing a row, sparse algebra, and a series."""
+        pattern, series = self.structure.pattern, any(s.series for s in self.sites.samples)
+        algebra = 0 if pattern is None else len(pattern.rows) // 2
+        return self.size + _OVERHEAD + algebra + series * _SERIES * self.packing.num_units
 
     @property
     def spare(self) -> Array:
@@ -147,6 +150,15 @@ class Joint:
         if (spare := self.spare) is None:
             return found
         return found._replace(slope=namespace(theta).where(spare, -dz[:, None], found.slope))
+
+    def unit_scores(self, theta: Array, z: Array, dtheta: Array) -> Array:
+        """From the host: the slope of each unit's weighted terms along each row of ``dtheta``."""
+
+        def reduce(terms: Params) -> Array:
+            flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in terms.items()}
+            return self.packing.by_unit(flat).reshape(-1, len(dtheta), z.shape[1])
+
+        return self.programs.slopes(theta, dtheta, self.packing.unpack(z), reduce=reduce)
 
     def products(self, theta: Array, z: Array, dz: Array, weights: Array) -> Array:
         """The Hessian in the latents of one chain, ``z``, times each row of ``dz``."""

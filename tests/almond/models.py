@@ -35,4 +35,4 @@ def fit(almond, *args, steps=500, **kwargs):
 
 
 def num_units(state):
-    return state.layout.structure.num_units
+    return state.structure.packing.num_units

@@ -15,9 +15,9 @@ else:
 
 
 def main():
-    from numpyro_fourier.almond.step import advance
-
     import numpyro_fourier as nf
+    from numpyro_fourier.almond.fit.resume import on_device
+    from numpyro_fourier.almond.fit.step import advance
     from tests.almond.models import fit, normal_means, normal_means_data
 
     x = normal_means_data(400).astype("float32")
@@ -28,9 +28,9 @@ def main():
     report = {name: float(value) for name, value in result.params.items()}
     report["shard"] = result.state.position.addressable_shards[0].data.shape
     if jax.process_count() == 1:
-        target, state = almond._resume(result.state, almond._bind((x,), {}))
+        joint, state = on_device(almond._bind((x,), {}), result.state)
         step = jax.jit(lambda *args: advance(*args, 1, True, settings=almond._settings))
-        code = step.lower(target, state).compile().as_text()
+        code = step.lower(joint, state).compile().as_text()
         pattern = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\("
         report["exchanged"] = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(pattern, code)))
     print(json.dumps(report))

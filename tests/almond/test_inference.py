@@ -154,7 +154,7 @@ def test_divergence_names_the_step_and_site_and_keeps_the_last_good_state():
     with pytest.raises(nf.Diverged, match=f"step {len(scales) - 1}: .* site 'x'") as caught:
         fit(almond, x)
     state = caught.value.result.state
-    assert state.theta["scale"] == pytest.approx(scales[-2], rel=1e-3)
+    assert state.theta[0] == pytest.approx(scales[-2], rel=1e-3)
     assert len(caught.value.result.losses) == state.step == len(scales) - 2
     with pytest.warns(RuntimeWarning, match="skipped"):
         assert np.isnan(fit(almond, x, steps=10, stable_update=True).losses[-1])
@@ -170,7 +170,7 @@ def test_new_data_that_couple_the_units_are_noticed_even_under_jit():
     state = almond.init(KEY, x, np.eye(2))
     mixing = np.array([[1.0, 1.0], [1.0, 0.8]])
     assert num_units(state) == 2
-    assert num_units(almond._resume(state, almond._bind((x, mixing), {}))[1]) == 1
+    assert num_units(almond.update(state, x, mixing)[0]) == 1
     update = jax.jit(almond.update)
     for _ in range(150):
         state, _ = update(state, x, mixing)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from numpyro_fourier.almond.kernels import Particles, colour
 
 import numpyro_fourier as nf
+from numpyro_fourier.almond.fit.kernels import Particles, colour
 from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
 
 

@@ -12,9 +12,11 @@ import pytest
 
 import numpyro_fourier as nf
 from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
+from tests.almond.saved.write import CASES
 
 X = normal_means_data()
-VERSION_1 = Path(__file__).with_name("version_1.npz")  # 50 steps of normal_means on X
+SAVED = Path(__file__).with_name("saved")
+VERSION_1 = SAVED / "version_1.npz"  # 50 steps of normal_means on X
 RESUME = """
 import sys
 import numpyro_fourier as nf
@@ -48,6 +50,26 @@ def test_version_1_opens_and_goes_on(almond):
     assert exact.misses(fit(almond, X, init_state=state).params).max() < 0.05
 
 
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", CASES)
+def test_released_files_open_whole_and_go_on(name, version):
+    make, args = CASES[name]
+    almond, path = make(), SAVED / f"version_{version}_{name}.npz"
+    expected, state = json.loads(path.with_suffix(".json").read_text()), almond.load(path, *args)
+    assert state.step == expected["steps"] == 80
+    for key, value in almond.get_params(state).items():
+        np.testing.assert_allclose(value, expected["params"][key], rtol=1e-5, atol=1e-7)
+    trace = almond.get_trace(state)
+    np.testing.assert_allclose(trace["loss"], expected["losses"], rtol=1e-6)
+    np.testing.assert_allclose(trace["params"]["mu"], expected["mu"], rtol=1e-5, atol=1e-7)
+    # The loss is a function of every chain and of the latest iterate.
+    assert almond.evaluate(state, *args) == pytest.approx(expected["loss"], rel=1e-5)
+    if version == 1:
+        later = fit(almond, *args, steps=20, init_state=state)
+        assert later.state.step == 100
+        assert later.params["mu"] == pytest.approx(expected["params"]["mu"], abs=0.1)
+
+
 def test_a_failed_write_leaves_the_old_file(almond, tmp_path, monkeypatch):
     path, state = tmp_path / "fit.npz", almond.load(VERSION_1, X)
     path.write_bytes(b"old")
@@ -69,9 +91,9 @@ def test_files_that_cannot_be_used(almond, tmp_path):
         with pytest.raises(ValueError, match="truncated"):
             almond.load(path, X)
     arrays = dict(np.load(VERSION_1))
-    header = {**json.loads(arrays["header"].item()), "version": 2}
+    header = {**json.loads(arrays["header"].item()), "version": 3}
     np.savez(path, **{**arrays, "header": json.dumps(header)})
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+    with pytest.raises(ValueError, match="version 3.*Upgrade"):
         almond.load(path, X)
 
     def wider(x):
@@ -96,5 +118,5 @@ def test_an_indexed_layout_and_a_users_optimiser_survive(tmp_path):
     state = almond.init(KEY, *args)
     almond.save(tmp_path / "fit", state)
     loaded = almond.load(tmp_path / "fit", *args)
-    np.testing.assert_array_equal(loaded.layout.units["y"], args[0])
+    np.testing.assert_array_equal(loaded.structure.packing.term_units["y"], args[0])
     assert almond.evaluate(loaded, *args) == almond.evaluate(state, *args)

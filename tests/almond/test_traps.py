@@ -82,4 +82,4 @@ def test_a_jump_whose_size_starts_at_zero_is_noticed():
             u = numpyro.sample("u", dist.Normal(numpyro.param("mu", 0.0), 1))
             numpyro.sample("y", dist.Normal(u + numpyro.param("b", 0.0) * (u > 0), 0.5), obs=y)
 
-    assert not nf.ALMOND(model).init(KEY, jnp.linspace(-2, 4, 50)).layout.structure.smooth
+    assert not nf.ALMOND(model).init(KEY, jnp.linspace(-2, 4, 50)).structure.smooth

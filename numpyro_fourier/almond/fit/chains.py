@@ -1,6 +1,7 @@
 """The persistent chains: a sweep of moves, and adaptation to each unit."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from numpyro_fourier.almond.model.structure import Nodes, Structure
 _CATCH_UP_JUMPS = 4
 _SHORT_STEP = 0.2  # of every fourth move, which frees a chain where the density is sharp
 _STALLED = 0.02  # an acceptance rate at which the step is cut at once
+_LONG_TURN = 0.2  # a step that turns a large unit by about 36 degrees
 _MAX_LOG_STEP = 40.0
 
 
@@ -204,7 +206,10 @@ def sweep(
 
     phase = (backend.words(subkey(key, 2**28))[0] % 4).astype(np.int32)
     for k, nodes in enumerate(structure.nodes if kernel.prior_proposals else ()):
-        z = _move_nodes(joint, theta, z, subkey(key, 2**27 + 16 * k), nodes, tuning.centre, width)
+        # Where long turns are accepted the posterior is near its Gaussian, and these add little.
+        due = (phase == k % 4) | (xp.min(step_size) < _LONG_TURN)
+        at = (joint, theta, z, subkey(key, 2**27 + 16 * k), nodes, tuning.centre, width)
+        z = backend.cond(due, partial(_move_nodes, *at), partial(xp.asarray, z))
     if kernel.prior_proposals and joint.can_jump:
         start = particles(*jump(joint, theta, z, subkey(key, 2**30), phase % 2))
     else:

@@ -68,7 +68,7 @@ def measure(
     rows = max(1, p + columns)
     dtheta = xp.concatenate([directions, xp.zeros((rows - p, directions.shape[1]))])
     dz = xp.eye(rows, dim, -p)[:, None] * bool(columns)
-    precision = xp.zeros(matrix_shape(structure))
+    precision = xp.zeros((count, *matrix_shape(structure)[1:]))
     if structure.pattern is not None:
         precision = sparse_precision(joint, theta, z, weights) if known is None else known
         if not p:

@@ -3,24 +3,21 @@
 Both kinds act on arrays whose last two axes are (units, dim).
 """
 
-import functools
-import hashlib
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
 
 from numpyro_fourier.almond.backend import Array, epsilon, namespace, segment_sum
+from numpyro_fourier.almond.fit import factors
 from numpyro_fourier.almond.model.sparsity import Pattern
 from numpyro_fourier.almond.model.structure import Structure
 
 _MAX_BLOCK_DIM, _MAX_BLOCK_NUMBERS = 1024, 2**25  # beyond these, matrices would fill memory
 _UNROLLED_DIM = 8  # up to here, many tiny matrix products are far slower than a sum of columns
 _RIDGES = (0.0, 1e-6, 1e-4, 0.003, 0.03, 0.1, 0.3, 1.0, 4.0, 30.0)  # shares of the diagonal
-_TRACE_STEP = 1e-6
-_KEPT_FACTORS = 3  # a step uses the last factor and the new one
+_TRACE_STEP = 1e-6  # the most by which a finite difference changes any eigenvalue
 
 
 def has_matrix(structure: Structure) -> bool:
@@ -103,16 +100,19 @@ class Sparse(NamedTuple):
     num_units: int
 
     def solve(self, x: Array) -> Array:
-        return _on_host(_solve, x, self.pattern, self.values)
+        return _on_host(factors.solve, x, self.pattern, self.values)
 
     def root(self, noise: Array) -> Array:
-        return _on_host(_root, noise, self.pattern, self.values)
+        return _on_host(factors.root, noise, self.pattern, self.values)
 
     def times(self, x: Array) -> Array:
         return times(self.pattern, self.values, x)
 
     def log_det(self) -> np.ndarray:
-        found, factor = np.full(len(self.pattern.order), np.nan), _factor(self.pattern, self.values)
+        found, factor = (
+            np.full(len(self.pattern.order), np.nan),
+            factors.factorise(self.pattern, self.values),
+        )
         if factor:
             found[self.pattern.order] = np.log(factor.pivots)
         return found.reshape(self.num_units, -1).sum(1)
@@ -156,68 +156,11 @@ def _on_host(fn: Any, x: Array, pattern: Pattern, *others: Array) -> Array:
     return jax.pure_callback(call, result, *inputs, vmap_method="sequential")
 
 
-class _Matrix:
-    """A sparse matrix that is known by its contents, so that its factor can be kept."""
-
-    def __init__(self, pattern: Pattern, values: np.ndarray) -> None:
-        self.pattern, self.values = pattern, np.ascontiguousarray(values)
-
-    def __hash__(self) -> int:
-        return hash(hashlib.sha1(self.values[:: 1 + len(self.values) // 512].copy()).digest())
-
-    def __eq__(self, other: Any) -> bool:
-        mine, theirs = ((x.values, x.pattern.columns, x.pattern.order) for x in (self, other))
-        return all(a is b or np.array_equal(a, b) for a, b in zip(mine, theirs, strict=True))
-
-
-class _Factor:
-    def __init__(self, lu: Any, pivots: np.ndarray) -> None:
-        self.solve, self.pivots, self._lu = lu.solve, pivots, lu
-
-    @functools.cached_property
-    def root(self) -> Any:
-        return sparse.csr_array(self._lu.L @ sparse.diags_array(np.sqrt(self.pivots)))
-
-
-@functools.lru_cache(_KEPT_FACTORS)
-def _factorise(matrix: _Matrix) -> _Factor | None:
-    rows, columns, _, _, order = matrix.pattern
-    place = np.argsort(order)
-    permuted = sparse.csc_array((matrix.values, (place[rows], place[columns])))
-    if not np.isfinite(matrix.values).all():
-        return None
-    try:
-        lu = splu(permuted, "NATURAL", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
-    except RuntimeError:  # an exact zero among the pivots
-        return None
-    pivots, unmoved = lu.U.diagonal(), (lu.perm_r == np.arange(len(order))).all()
-    return _Factor(lu, pivots) if unmoved and (pivots > 0).all() else None
-
-
-def _factor(pattern: Pattern, values: np.ndarray) -> _Factor | None:
-    """L D L', or None if the matrix is not positive definite."""
-    return _factorise(_Matrix(pattern, values))
-
-
-def _in_order(method: str, x: np.ndarray, pattern: Pattern, values: np.ndarray) -> np.ndarray:
-    if not (factor := _factor(pattern, values)) or not x.size:
-        return np.zeros_like(x)  # no curvature has been measured yet
-    flat = x.reshape(-1, len(pattern.order))
-    found, permuted = np.empty_like(flat), flat[:, pattern.order].T
-    found[:, pattern.order] = (
-        factor.solve(permuted) if method == "solve" else factor.root @ permuted
-    ).T
-    return found.reshape(x.shape)
-
-
-_solve, _root = (functools.partial(_in_order, method) for method in ("solve", "root"))
-
-
 def _definite(values: np.ndarray, pattern: Pattern) -> np.ndarray:
     """The matrix with the least ridge that makes it positive definite."""
     diagonal = np.where(pattern.rows == pattern.columns, values, 0.0)
     for ridge in _RIDGES:
-        if _factor(pattern, values + ridge * diagonal):
+        if factors.factorise(pattern, values + ridge * diagonal):
             return values + ridge * diagonal
     return diagonal
 

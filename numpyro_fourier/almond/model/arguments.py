@@ -16,7 +16,7 @@ import numpy as np
 
 from numpyro_fourier.almond.backend import Array, is_double
 from numpyro_fourier.almond.model.compilation import Cache, jitted
-from numpyro_fourier.almond.model.sites import Params
+from numpyro_fourier.almond.model.sites import Params, Refused
 from numpyro_fourier.columns import as_numpy
 
 # Rounding by more than this share of their spread changes what data say.
@@ -196,7 +196,7 @@ def _first_form(
     if not (first := failure((), False)):
         return (), False
     arrays = tuple(i for i, x in enumerate(clean) if x is not None)
-    if call.is_traced or not arrays:
+    if call.is_traced or not arrays or isinstance(first, Refused):
         raise first
     integers = tuple(i for i in arrays if not jnp.issubdtype(clean[i].dtype, jnp.inexact))
     columns = tuple(i for i in arrays if _is_column(raw[i]))

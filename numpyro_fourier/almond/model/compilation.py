@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# On a CPU this compiles in about two thirds of the time, and what it makes runs as fast.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 1}
+# On a CPU this compiles in about two thirds of the time, but what it makes may run half as fast.
+_HASTY = {"xla_backend_optimization_level": 1}
 
 Cache = dict[Hashable, Any]
 
@@ -23,17 +23,20 @@ def jitted(cache: Cache, fn: Callable, **static: Hashable) -> Callable:
     return cache[key]
 
 
-def executable(cache: Cache, fn: Callable, treedef: Any, leaves: tuple, *inputs: Any) -> Future:
+def executable(
+    cache: Cache, fn: Callable, treedef: Any, leaves: tuple, *inputs: Any, hot: bool
+) -> Future:
     """``fn(tree, *inputs)``, compiling in a thread of its own. It is called with the tree's leaves.
 
-    Flattening the tree at every call would cost more than a small model does.
+    Flattening the tree at every call would cost more than a small model does. Only a ``hot``
+    function, which is called far more often than the others, is worth optimising fully.
     """
     shapes = tuple((x.shape, x.dtype) for x in (*leaves, *jax.tree.leaves(inputs)))
     key = (fn, treedef, shapes, jnp.result_type(float))
     if key not in cache:
         lowered = jax.jit(lambda x, *rest: fn(treedef.unflatten(x), *rest)).lower(leaves, *inputs)
         pool = ThreadPoolExecutor(1)
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        options = _HASTY if jax.default_backend() == "cpu" and not hot else None
         cache[key] = pool.submit(lowered.compile, options)
         pool.shutdown(wait=False)
     return cache[key]

@@ -19,7 +19,7 @@ from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import executable, in_chunks, jitted, to_model
 from numpyro_fourier.almond.model.params import ParamSpace
 from numpyro_fourier.almond.model.reader import Reader, scaled, site_distribution, site_scale
-from numpyro_fourier.almond.model.sites import Params, Sites
+from numpyro_fourier.almond.model.sites import Params, Refused, Sites
 
 # Numbers that a call from the host should touch, so that its fixed cost hardly counts.
 _CALL_SIZE = 2**15
@@ -62,6 +62,9 @@ class Programs:
     def width(self) -> int:
         """The rows that one call from the host takes."""
         size = self.sites.size + self.space.size
+        if any(site.scanned for site in self.sites.samples):
+            # Each turn of a loop has a fixed cost, which more rows share.
+            return 2 ** int(np.clip(np.log2(_VECTOR_SIZE / size), 0, 4 + 2 * (size < 2**9)))
         return 1 if size > _LARGE_ROW else 2 ** int(np.clip(np.log2(_CALL_SIZE / size), 2, 6))
 
     def reader(self, params: Params, latents: Params, seed: Array = None, **options: Any) -> Reader:
@@ -80,7 +83,8 @@ class Programs:
         """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
         leaves, treedef, ready = self._flat
         if fn not in ready:
-            ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs)
+            hot = fn in (_evaluations, _products, _slopes)
+            ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs, hot=hot)
         return ready[fn]
 
     def run(self, fn: Callable, *rows: Any, shared: tuple = (), **options: Any) -> Any:
@@ -128,6 +132,10 @@ class Programs:
             return mapped(lambda dz: _product(self, theta, z, dz), dz, self.sites.size)
         return self.run(_products, dz, shared=(theta, z), width=max(8, self.width))
 
+    def slopes(self, theta: Array, dtheta: Array, z: Params, **options: Any) -> Any:
+        """From the host: the terms' slopes along rows of ``dtheta``, which share all that they can."""
+        return self.run(_slopes, z, shared=(theta, dtheta), width=min(4, self.width), **options)
+
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
         fresh = np.array([everything or site.drawable for site in self.sites.latents])
@@ -140,6 +148,8 @@ class Programs:
         every = tuple(range(len(inputs)))
         try:
             return jax.grad(fn, every, has_aux=True)(*inputs)
+        except Refused:
+            raise
         except ValueError:  # as a while_loop raises; any other cause is raised again below
             found = jax.jacfwd(fn, every, has_aux=True)(*inputs)
         self.call.model.cache["forward mode only"] = True
@@ -220,6 +230,13 @@ def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
     return jax.jvp(lambda z: _evaluate(programs, theta, z).slope, (z,), (dz,))[1]
 
 
+def _slope(programs: Programs, theta: Array, dtheta: Array, z: Params) -> Params:
+    def terms(theta: Array) -> Params:
+        return programs.terms(programs.space.unravel(theta), z)[0]
+
+    return jax.vmap(lambda x: jax.jvp(terms, (theta,), (x,))[1])(dtheta)
+
+
 def _redraw(programs: Programs, theta: Array, z: Params, seed: Array, fresh: Array) -> Params:
     marks = {site.name: fresh[k] for k, site in enumerate(programs.sites.latents)}
     reader = programs.reader(programs.space.unravel(theta), z, seed, fresh=marks)
@@ -235,4 +252,4 @@ def _by_row(fn: Callable, shared: int = 0) -> Callable:
 
 
 _evaluations, _curvatures, _redraws = map(_by_row, (_evaluate, _curvature, _redraw))
-_products = _by_row(_product, shared=2)
+_products, _slopes = _by_row(_product, shared=2), _by_row(_slope, shared=2)

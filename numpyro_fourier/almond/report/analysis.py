@@ -7,11 +7,23 @@ import numpy as np
 
 from numpyro_fourier.almond.report.draws import Chains, Rng, draws
 from numpyro_fourier.almond.report.errors import Solution, solve
-from numpyro_fourier.almond.report.information import Information, observe
+from numpyro_fourier.almond.report.grids import Grid, fit_grid
+from numpyro_fourier.almond.report.information import (
+    GROUPS,
+    Information,
+    from_grid,
+    observe,
+    score_squares,
+)
+from numpyro_fourier.almond.report.transport import Transport, fit_transport
 
 MAX_REPORTED = 1024
 _MAX_NUISANCE, _SUBSPACE = 128, 32
+SETTLED = 0.03  # standard errors, of a step that is too short to change the information
 _WORK = 3e8  # numbers to evaluate before settling for the error reached
+_TRUSTED = 0.03  # the relative noise at which observed and Fisher information count alike
+_NOISY_QUADRATURE = 0.15  # standard errors
+_COARSEST_GRID, _POINTS_A_COEFFICIENT = 32, 2  # a grid must resolve a series' highest frequency
 _CHEAP = 0.1  # the share of that which is spent on an error that is already acceptable
 
 
@@ -35,6 +47,10 @@ class Directions(NamedTuple):
     def count(self) -> int:
         return len(self.bounded)
 
+    @property
+    def all_bounded(self) -> np.ndarray:
+        return np.pad(self.bounded, (0, self.basis.shape[1] - self.count))
+
 
 class Penalty(NamedTuple):
     """One penalty site at a strength of 1, in the coordinates of the basis."""
@@ -44,6 +60,13 @@ class Penalty(NamedTuple):
     gradient: np.ndarray
     matrix: np.ndarray
 
+    def after(self, step: np.ndarray) -> "Penalty":
+        """Penalties are quadratic."""
+        gradient = self.gradient - self.matrix @ step
+        return self._replace(
+            value=self.value + (self.gradient + gradient) @ step / 2, gradient=gradient
+        )
+
 
 class Analysis(NamedTuple):
     chains: Chains
@@ -51,6 +74,7 @@ class Analysis(NamedTuple):
     information: Information
     solution: Solution
     penalties: list[Penalty]
+    grid: Grid | None = None  # if the analysis is by quadrature, with Fisher's information alone
 
     def solved(self, floor: float = 0.0) -> "Analysis":
         return self._replace(solution=_solve(self.information, self.directions, floor))
@@ -109,6 +133,60 @@ def _penalties(chains: Chains, basis: np.ndarray) -> list[Penalty]:
     return found
 
 
+def _fisher(
+    found: Information, chains: Chains, basis: np.ndarray, penalties: list[Penalty]
+) -> Information:
+    """With the squares of the units' scores, and the penalty's curvature, as its matrix."""
+    units = np.outer(found.moving.scale, found.moving.scale)
+    values, vectors = np.linalg.eigh(score_squares(chains, basis, found) / units)
+    matrix = (vectors * np.maximum(values, 0) @ vectors.T) * units
+    matrix += sum(chains.joint.programs.strengths[x.site] * x.matrix for x in penalties)
+    return found._replace(matrix=matrix[None])
+
+
+def _blended(observed: Information, fisher: Information) -> Information:
+    """Fisher's information in the directions where the observed is lost in noise.
+
+    Data seen through noise say little of a series' high frequencies, so there Louis's identity
+    cancels almost wholly. The squares of the units' scores do not.
+    """
+    units = np.outer(observed.moving.scale, observed.moving.scale)
+    values, vectors = np.linalg.eigh(fisher.matrix[0] / units)
+    excess = vectors.T @ ((observed.matrix - fisher.matrix) / units) @ vectors
+    noise, size = excess.var(0, ddof=1) / len(excess), abs(np.outer(values, values))
+    trust = np.nan_to_num(size / (size + noise / _TRUSTED**2))
+    # A direction that is not trusted keeps Fisher's correlations too, or a ridge could turn over.
+    own = np.sqrt(trust.diagonal())
+    trust = np.minimum(trust, np.outer(own, own))
+    return observed._replace(matrix=fisher.matrix + vectors @ (trust * excess) @ vectors.T * units)
+
+
+def by_quadrature(
+    chains: Chains, directions: Directions, moving: Transport, penalties: list[Penalty], grid: Grid
+) -> Analysis:
+    """For a learned prior, whose score has poles at its zeros that make any draws noisy."""
+    found = from_grid(chains, directions.basis, moving, grid)
+    pull = sum(chains.joint.programs.strengths[x.site] * x.gradient for x in penalties)
+    found = _fisher(
+        found._replace(gradient=found.gradient + pull), chains, directions.basis, penalties
+    )
+    return Analysis(chains, directions, found, _solve(found, directions), penalties, grid)
+
+
+def _provisional(
+    chains: Chains, directions: Directions, penalties: list[Penalty], grid: Grid | None
+) -> Analysis | None:
+    if not grid or directions.projected or chains.joint.packing.num_units < 2:
+        return None
+    moving = fit_transport(chains, directions.basis, directions.all_bounded, chains.position, False)
+    try:
+        found = by_quadrature(chains, directions, moving, penalties, grid)
+    except TypeError:  # the model has a custom_vjp, and so no forward mode
+        return None
+    # Latents that the data pin down leave a quadrature too little to tell from its error.
+    return found if found.solution.noise.max(initial=0.0) < _NOISY_QUADRATURE else None
+
+
 def _solve(information: Information, directions: Directions, floor: float = 0.0) -> Solution:
     return solve(*information[:2], information.moving.scale, directions.bounded, floor)
 
@@ -118,12 +196,32 @@ def analyse(
 ) -> Analysis:
     """``only_if_near`` spares the draws that would only confirm that a step is due."""
     directions = _directions(chains, free, rng)
+    penalties = _penalties(chains, directions.basis)
+    nuisances = (directions.basis.shape[1] - directions.count) * bool(penalties)
+    size = _COARSEST_GRID + _POINTS_A_COEFFICIENT * nuisances
+    grid = (
+        fit_grid(chains, GROUPS // (1 + bool(nuisances)), size, rng)
+        if directions.basis.size
+        else None
+    )
+    provisional = _provisional(chains, directions, penalties, grid) if nuisances else None
+    if provisional and only_if_near:
+        return provisional
+    exact = provisional.information if provisional else None
+
+    def steadied(found: Information) -> Information:
+        if exact:
+            return _blended(found._replace(gradient=exact.gradient), exact)
+        if penalties and chains.joint.packing.num_units > 1:
+            return _blended(found, _fisher(found, chains, directions.basis, penalties))
+        return found
+
     # The base of a learned density is weakly identified, so that its errors are costly to refine.
     slack = 3 if directions.basis.shape[1] > directions.count else 1
 
     def wish(found: Information, *spent: float) -> Literal["matrix", "gradient"] | None:
-        solution = _solve(found, directions)
-        far = (solution.remaining > 0.05 + 4 * solution.noise).any()
+        solution = _solve(steadied(found), directions)
+        far = (solution.remaining - 2 * solution.noise > SETTLED).any()
         if only_if_near and (far or solution.nuisance_gain > 0.1) and solution.mc_error < 0.25:
             return None
         # More draws may show that a direction is not flat after all.
@@ -137,12 +235,9 @@ def analyse(
             x > 1 and 2 * work < _WORK * goal.effort * (1 if x > 3 else _CHEAP)
             for x, work in zip(shortfalls, spent, strict=True)
         )
-        single = chains.joint.packing.num_units == 1  # whose gradients refine the matrix too
-        if matrix and not (single and spent[1] < spent[0]):
-            return "matrix"
-        return "gradient" if gradient or matrix else None
+        gradient = gradient and not exact
+        # The gradient comes first, since it may yet show that a step is due.
+        return "gradient" if gradient and solution.mc_error < 0.25 else "matrix" if matrix else None
 
-    bounded = np.pad(directions.bounded, (0, directions.basis.shape[1] - directions.count))
-    found = observe(chains, directions.basis, bounded, rng, wish)
-    solution = _solve(found, directions)
-    return Analysis(chains, directions, found, solution, _penalties(chains, directions.basis))
+    found = steadied(observe(chains, directions.basis, directions.all_bounded, grid, rng, wish))
+    return Analysis(chains, directions, found, _solve(found, directions), penalties)

@@ -42,10 +42,10 @@ class Chains(NamedTuple):
         return self._replace(position=self.position[np.arange(count) % len(self.position)])
 
 
-def _num_moves(joint: Joint) -> int:
-    dim, structure = joint.packing.dim, joint.structure
+def _num_moves(chains: Chains) -> int:
+    dim, structure, tuning = chains.joint.packing.dim, chains.joint.structure, chains.tuning
     if structure.pattern is not None and has_matrix(structure):
-        return 3
+        return 1 if tuning.log_step.min() > 0 else 3  # nearly a quarter turn, which draws afresh
     return math.ceil(3 * dim ** (1 / 3 if has_matrix(structure) else 1 / 2))
 
 
@@ -54,7 +54,7 @@ def swept(chains: Chains, rng: Rng) -> tuple[Chains, np.ndarray]:
     joint, theta, z, tuning = chains
     if not z.size:
         return chains, np.ones((len(z), 1))
-    found = sweep(joint, MALA(), theta, z, rng, tuning, np.exp(tuning.log_step), _num_moves(joint))
+    found = sweep(joint, MALA(), theta, z, rng, tuning, np.exp(tuning.log_step), _num_moves(chains))
     return chains._replace(position=found.position), found.acceptance
 
 
@@ -133,7 +133,7 @@ class Watch:
 
 def mixed(chains: Chains, rng: Rng) -> tuple[Chains, Mixing]:
     """Run the chains until they agree, or until it is clear that they will not soon."""
-    thinning, cost = 1, chains.joint.cost * len(chains.position) * (_num_moves(chains.joint) + 3)
+    thinning, cost = 1, chains.joint.cost * len(chains.position) * (_num_moves(chains) + 3)
     while True:
         watch = Watch(chains, _RHAT_DRAWS)
         for _ in range(_RHAT_DRAWS):

@@ -17,10 +17,6 @@ HEAVY_DIM = 3  # heavy tails are safe, but their cost multiplies over dimensions
 _AT_ONCE = 2**21  # numbers
 _PILOT_WORK = 2e7
 _MISSED = 0.005  # nats that may lie beyond a proposal's reach
-_GRID_NUMBERS, _FINEST_GRID = 2**23, 8192
-# Resampling is biased by about the variance of a unit's sum of weights. Over all units, that may
-# come to this many standard errors.
-_GRID_BIAS = 0.003
 
 
 class Integral(NamedTuple):
@@ -108,19 +104,19 @@ def _missed(chains: Chains, proposal: Proposal, count: int, rng: Rng) -> float:
 
 
 def _log_weights(
-    chains: Chains, proposal: Proposal, uniform: np.ndarray, rng: Rng | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Points and their weights. With ``rng``, a quarter as many again come from the prior."""
+    chains: Chains, proposal: Proposal, uniform: np.ndarray, rng: Rng | None
+) -> np.ndarray:
+    """With ``rng``, a quarter as many points again come from the prior."""
     z, density = proposal.at(uniform)
     if rng:
         z = np.concatenate([z, _from_prior(chains, len(z) // 4, rng)])
     units, prior = _evaluated(chains, z, rng is not None)
     if rng:
         density = np.logaddexp(proposal.log_prob(z), prior - math.log(4))
-    return z, np.where(np.isfinite(density), units - density, -np.inf)
+    return np.where(np.isfinite(density), units - density, -np.inf)
 
 
-def _log_sums(log_weights: np.ndarray) -> np.ndarray:
+def log_sums(log_weights: np.ndarray) -> np.ndarray:
     """The logs of the sum of the weights and of their squares."""
     top = np.maximum(log_weights.max(0), -1e300)
     weights = np.exp(log_weights - top)
@@ -139,42 +135,11 @@ def integrals(chains: Chains, proposal: Proposal, rng: Rng) -> Iterator[tuple[In
         points = sobol.random(sobol.num_generated or (32 if chunk > 16 else 8))[:, None]
         for k, first in itertools.product(range(copies), range(0, len(points), chunk)):
             uniform = (points[first : first + chunk] + shifts[k]) % 1.0
-            found = _log_weights(chains, proposal, uniform, mixing)[1]
-            sums[k] = np.logaddexp(sums[k], _log_sums(found))
+            found = _log_weights(chains, proposal, uniform, mixing)
+            sums[k] = np.logaddexp(sums[k], log_sums(found))
         total, squares = np.logaddexp.reduce(sums)
         variance = np.var(np.exp(sums[:, 0] - total) * copies, axis=0, ddof=1) / copies
         count = copies * sobol.num_generated
         # The log of an unbiased estimate is low by half its variance, which adds up over units.
         value = total - math.log(count) + variance / 2
         yield Integral(value, variance, np.exp(2 * total - squares)), count
-
-
-def stratified(chains: Chains, groups: int, count: int, rng: Rng) -> Iterator[np.ndarray]:
-    """Batches of shape (groups, count, units, 1), with one draw from each slice of a posterior.
-
-    They are far less noisy than a chain's. There are none if no affordable grid is fine enough.
-    """
-    units, size = chains.position.shape[1], 4 * count
-    if chains.position.shape[2] > 1 or not chains.joint.structure.smooth:
-        return
-    if size * units > _GRID_NUMBERS or not (proposal := fit_proposal(chains, rng)).complete:
-        return
-    weights, checked, offsets = chains.weights, False, 2 * np.arange(units)
-
-    def resampled() -> tuple[np.ndarray, np.ndarray]:
-        grid = (np.arange(size)[:, None, None] + rng.random((units, 1))) / size
-        z, log_weights = _log_weights(chains, proposal, grid)
-        total = _log_sums(log_weights)[0]
-        cumulative = np.nan_to_num(np.exp(log_weights - total)).cumsum(0) + offsets
-        levels = (np.arange(count)[:, None] + rng.random(units)) / count + offsets
-        places = np.searchsorted(cumulative.T.ravel(), levels.T).T
-        # Shuffled, so that the units of one draw are independent.
-        return z.swapaxes(0, 1).reshape(-1, 1)[rng.permuted(places, axis=0) % z.size], total
-
-    while size <= min(_FINEST_GRID, _GRID_NUMBERS / units):
-        z, totals = map(np.array, zip(*(resampled() for _ in range(groups)), strict=True))
-        checked = checked or totals.var(0, ddof=1) @ weights / weights.sum() ** 0.5 < _GRID_BIAS
-        if checked:
-            yield z
-        else:
-            size *= 3

@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from numpyro_fourier.almond.fit.preconditioners import has_matrix
-from numpyro_fourier.almond.report import importance
 from numpyro_fourier.almond.report.draws import Chains, Rng, draws
+from numpyro_fourier.almond.report.grids import Grid, stratified, unit_scores
 from numpyro_fourier.almond.report.likelihood import outside_units
 from numpyro_fourier.almond.report.transport import Transport, fit_transport
 
 _AT_ONCE = 2**22  # numbers
-_STRATA = 16
+GROUPS = 8
 _FIRST_WORK = 2e6  # numbers for a first estimate, within 16 and 128 draws
 _KINKED = 0.1  # the share of a curvature by which derivatives and differences may disagree
 
@@ -36,10 +36,11 @@ class Information(NamedTuple):
 Wish = Callable[[Information, float, float], Literal["matrix", "gradient"] | None]
 
 
-def _batches(chains: Chains, cost: float, rng: Rng) -> Iterator[np.ndarray]:
+def _batches(chains: Chains, grid: Grid | None, cost: float, rng: Rng) -> Iterator[np.ndarray]:
     """Draws of shape (groups, n, units, dim). The groups are independent."""
-    yield from importance.stratified(chains, 8 if 64 * cost < _FIRST_WORK else 4, _STRATA, rng)
-    groups = min(8, len(chains.position))
+    if grid:
+        yield from stratified(grid, 16 if 128 * cost < _FIRST_WORK else 4, rng)
+    groups = min(GROUPS, len(chains.position))
     for later, _ in draws(chains, rng):
         z = later.position[: len(later.position) // groups * groups]
         yield z.reshape(groups, -1, *z.shape[1:])
@@ -159,7 +160,7 @@ def _exact(chains: Chains, basis: np.ndarray, moving: Transport) -> Information:
 
 
 def observe(
-    chains: Chains, basis: np.ndarray, bounded: np.ndarray, rng: Rng, wish: Wish
+    chains: Chains, basis: np.ndarray, bounded: np.ndarray, grid: Grid | None, rng: Rng, wish: Wish
 ) -> Information:
     """The information along the columns of ``basis``, from twice the draws while more are wished."""
     count, cost = basis.shape[1], chains.joint.cost
@@ -170,7 +171,7 @@ def observe(
         return Information(np.zeros((1, 0, 0)), np.zeros((1, 0)), still, gain[None, ..., 0])
     if not chains.joint.sites.latents:
         return _exact(chains, basis, fit_transport(chains, basis, bounded, chains.position))
-    batches = _batches(chains, cost * (2 * count + 1), rng)
+    batches = _batches(chains, grid, cost * (2 * count + 1), rng)
     first = next(batches)
     groups, size = len(first), first.shape[0] * first.shape[1]
     pilot = np.concatenate(
@@ -179,31 +180,55 @@ def observe(
     moving = fit_transport(chains, basis, bounded, pilot.reshape(-1, *first.shape[2:]))
     sums, wished = _Sums(chains, basis, moving, groups), "matrix"
     least = np.clip(_FIRST_WORK / (cost * (2 * count + 1)), 16, 128) / groups
+    # A gradient costs a pass over the data, and for a chain a sweep too.
+    price = 1 if grid else 6
+    # The gradients of a single unit give the variance of its score too.
+    ratio = 4 if chains.joint.packing.num_units == 1 else min(4, (count + 2) // price)
     while wished:
-        done = sums.matrix_draws if wished == "matrix" else sums.gradient_draws
-        until = sums.gradient_draws + max(done, least)
-        while sums.gradient_draws < until:
-            sums.add(next(batches), wished == "matrix")
+        until = max(least, 2 * sums.matrix_draws) * (wished == "matrix")
+        while sums.matrix_draws < until:
+            sums.add(next(batches), True)
+        # Stopping at the first low estimate of the noise would favour one that is too low.
+        until = sums.gradient_draws * (2 - (wished == "matrix"))
+        while sums.gradient_draws < max(until, sums.matrix_draws * ratio):
+            sums.add(next(batches), False)
         found = sums.information()
-        spent = (sums.matrix_draws * (2 * count + 6), sums.gradient_draws * 6)
+        spent = (sums.matrix_draws * (2 * count + price), sums.gradient_draws * price)
         wished = wish(found, *(x * groups * cost for x in spent)) or ""
     return found
 
 
-def score_squares(chains: Chains, basis: np.ndarray, information: Information) -> np.ndarray:
-    """The sum of the outer products of the scores of independent units and rows."""
-    (joint, theta), moving, scores = chains[:2], information.moving, information.unit_scores
-    # Two halves of the draws give a square without the bias of their noise.
-    found = (scores[::2].mean(0) * chains.weights) @ scores[len(scores) > 1 :: 2].mean(0).T
+def _loose_scores(
+    chains: Chains, basis: np.ndarray, moving: Transport
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores of the rows that involve no latent, and the same over the roots of their weights."""
+    (joint, theta), z = chains[:2], chains.position[:1]
+    sites = (site for site in joint.sites.samples if site.kind != "penalty")
+    if all((joint.packing.units_of(site.name, site.shape) >= 0).all() for site in sites):
+        return (np.zeros((len(moving.steps), 0)),) * 2
     steps = 1e-2 * moving.steps[:, None]
     along = (basis @ moving.axes).T * steps
     rows = np.concatenate([theta + along, theta - along])
-    at = joint.evaluate(rows, chains.position[:1].repeat(len(rows), 0), terms=True)
-    loose = np.subtract(*np.split(outside_units(joint, at.terms or {}), 2)) / (2 * steps)
-    # A row that stands for k rows has k times the score of each.
-    scales = joint.programs.evaluate(theta, joint.packing.unpack(chains.position[:1]), 1).scales
-    if loose.size and scales:
-        terms = {n: x * scales.get(n, 1.0) ** -0.5 for n, x in (at.terms or {}).items()}
-        loose = np.subtract(*np.split(outside_units(joint, terms), 2)) / (2 * steps)
-    back = moving.axes.T * moving.scale**2
+    terms = joint.evaluate(rows, z.repeat(len(rows), 0), terms=True).terms or {}
+    scales = joint.programs.evaluate(theta, joint.packing.unpack(z), 1).scales
+    plain, rooted = (
+        np.subtract(*np.split(outside_units(joint, x), 2)) / (2 * steps)
+        for x in (terms, {n: x * scales.get(n, 1.0) ** -0.5 for n, x in terms.items()})
+    )
+    return plain, rooted
+
+
+def score_squares(chains: Chains, basis: np.ndarray, information: Information) -> np.ndarray:
+    """The sum of the outer products of the scores of independent units and rows."""
+    moving, scores = information.moving, information.unit_scores
+    # Two halves of the draws give a square without the bias of their noise.
+    found = (scores[::2].mean(0) * chains.weights) @ scores[len(scores) > 1 :: 2].mean(0).T
+    loose, back = _loose_scores(chains, basis, moving)[1], moving.axes.T * moving.scale**2
     return back.T @ ((found + found.T) / 2 + loose @ loose.T) @ back
+
+
+def from_grid(chains: Chains, basis: np.ndarray, moving: Transport, grid: Grid) -> Information:
+    """The gradient of the likelihood and the units' scores by quadrature, with no matrix."""
+    scores = moving.axes.T @ unit_scores(chains, grid, basis)
+    gradient = scores @ chains.weights + _loose_scores(chains, basis, moving)[0].sum(1)
+    return _in_basis(np.zeros((1, *moving.axes.shape)), gradient, moving, scores)

@@ -20,20 +20,17 @@ from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
 from numpyro_fourier.almond.report import draws, smoothness, verdict
-from numpyro_fourier.almond.report.analysis import Analysis, Goal, analyse, is_projected
+from numpyro_fourier.almond.report.analysis import SETTLED, Goal, analyse, is_projected
 from numpyro_fourier.almond.report.draws import Chains, Mixing, Rng
-from numpyro_fourier.almond.report.likelihood import GOAL, Height, height, height_at
+from numpyro_fourier.almond.report.likelihood import GOAL, Height, height
+from numpyro_fourier.almond.report.steps import SAFE_GAIN, SETTLED_GAIN, newton_step
 from numpyro_fourier.almond.report.surroundings import Surroundings, explore
 
 _FIRST_STEPS, _FIRST_COMPILED_STEPS = 100, 250
 _LEAST_STEPS = 6
-_NEAR = 0.5  # nats that ALMOND's step still promises, when Newton's takes over
-_SETTLED, _SETTLED_GAIN = 0.03, 0.03  # standard errors, and nats for the nuisances
+_NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
 _PATIENCE = 3  # steps within the verdict's tolerance, after which no more is asked
-_MAX_NEWTON_STEPS, _MAX_SETBACKS, _MAX_RETUNINGS = 60, 3, 8
-_SAFE_GAIN = 0.05  # nats promised by a step that is too short to need a check
-# A step along a curved ridge leaves it, and may lose this many nats that the next one regains.
-_DIP = 0.3
+_MAX_NEWTON_STEPS, _MAX_SETBACKS = 60, 3
 
 
 class Maximum(NamedTuple):
@@ -47,20 +44,6 @@ class Maximum(NamedTuple):
 def num_chains(joint: Joint, least: int) -> int:
     """Chains for a report: as many as one call takes anyway."""
     return max(4, least, joint.programs.width) if joint.sites.latents else 1
-
-
-def newton_step(analysis: Analysis, rng: Rng) -> Chains | None:
-    """The chains after Newton's step, or part of it, or None if every part tried loses."""
-    chains, solution = analysis.chains, analysis.solution
-    if solution.gain < _SAFE_GAIN and not analysis.penalties:
-        return draws.moved(chains, analysis.theta_at(solution.step), rng)
-    goal = max(0.1, solution.gain / 8)
-    here = height(chains, rng, goal)
-    for share in (1.0, 0.4, 0.1, 0.02):
-        there = height_at(chains, analysis.theta_at(share * solution.step), rng, goal)
-        if sum(there.gain_over(here)) > -_DIP * share**2:
-            return there.chains
-    return None
 
 
 def _after(state: ALMONDState, chains: Chains) -> tuple[ALMONDState, list[float]]:
@@ -118,10 +101,10 @@ class _Search:
         """Take ALMOND's own steps, twice as many each time."""
         course, count, calm = self.course, min(self.stretch, self.steps_left), 0
         joint = self.joint = self.joint.with_programs(strengths=course.state.strengths)
-        self.stretch *= 2
+        self.stretch, near = 2 * self.stretch, _NEAR + len(course.state.theta) / 10
         for k in range(count if self.on_host else 0):
             course.advance(joint, self.settings, 1)
-            calm = calm + 1 if course.state.optim_state.remaining < _NEAR else 0
+            calm = calm + 1 if course.state.optim_state.remaining < near else 0
             if calm >= 2 and k + 1 >= least:
                 break
         if not self.on_host:
@@ -168,26 +151,27 @@ def maximise(
 ) -> Maximum:
     """Go on from the course's state, which is on the host. A ``refit`` skips the checks of chains."""
     search = _Search(course, joint, spread, settings, max_steps, rng)
-    chains, mixing = search.travel(), None
-    newton_steps = setbacks = retunings = tolerable = 0
+    chains, mixing, smoothing = search.travel(), None, smoothness.Search()
+    newton_steps = setbacks = tolerable = 0
     while True:
         course.phase("standard errors")
         going = (
             search.steps_left > 0 and setbacks <= _MAX_SETBACKS and newton_steps < _MAX_NEWTON_STEPS
         )
-        analysis = analyse(chains, course.state.free, rng, goal, going and tolerable < _PATIENCE)
-        changed = smoothness.retuned(analysis) if going and retunings < _MAX_RETUNINGS else None
-        if changed and (search.newton or retunings < _MAX_RETUNINGS // 2):
-            analysis, retunings, tolerable = changed, retunings + 1, 0
+        analysis = analyse(chains, course.state.free, rng, goal, going)
+        if changed := going and smoothing.retuned(analysis):
+            analysis, tolerable = changed, 0
             course.record(replace(course.state, strengths=analysis.chains.joint.programs.strengths))
-        strict = (_SETTLED, _SETTLED_GAIN) if search.newton else (verdict.TOLERANCE / 3, 0.5)
+        strict = (SETTLED, SETTLED_GAIN) if search.newton else (verdict.TOLERANCE / 3, 0.5)
         unsettled = verdict.still_to_go(analysis, *strict) and tolerable < _PATIENCE
         tolerable += not verdict.still_to_go(analysis, verdict.TOLERANCE / 2, 0.3)
         if going and (changed or unsettled):
-            stepped = newton_step(analysis, rng) if search.newton else None
+            stepped = newton_step(analysis, rng, smoothing) if search.newton else None
             newton_steps, setbacks = newton_steps + 1, setbacks + (search.newton and not stepped)
             chains = search.record(stepped) if stepped else search.travel(search.stretch // 4)
             continue
+        if going and not refit and (analysis.grid or verdict.still_to_go(analysis, *strict)):
+            analysis = analyse(chains, course.state.free, rng, goal)
         if mixing is None:
             later, mixing = (chains, Mixing(np.nan, None)) if refit else draws.mixed(chains, rng)
             if not refit and search.recoupled(chains.theta) and going:
@@ -200,7 +184,7 @@ def maximise(
         if last:  # too short a step to change the information, or to need checking
             step = analysis.solution.step.copy()
             step[: analysis.directions.count][analysis.solution.boundary] = 0.0
-            step *= analysis.solution.gain < 4 * _SAFE_GAIN
+            step *= analysis.solution.gain < 4 * SAFE_GAIN
             chains = search.record(draws.moved(chains, analysis.theta_at(step), rng))
         here = height(chains, rng, GOAL * (3 if refit else 1))
         found = explore(analysis, here, rng)

@@ -10,7 +10,7 @@ from numpyro_fourier.almond.report import draws
 from numpyro_fourier.almond.report.analysis import ROUGH, Analysis, analyse
 from numpyro_fourier.almond.report.draws import Chains, Rng
 from numpyro_fourier.almond.report.likelihood import Height, height
-from numpyro_fourier.almond.report.maximum import newton_step
+from numpyro_fourier.almond.report.steps import newton_step
 from numpyro_fourier.almond.report.surroundings import has_run_off
 
 _GOAL = 0.02  # nats of error in each point, which moves an end by about 0.01 standard errors

@@ -1,5 +1,6 @@
 """Endless draws of the latents: at the estimates, or each at a draw of the params of its own."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -61,7 +62,12 @@ def _corrected(
 def joint_draws(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
     """The params from a normal with this root, and the latents from their posterior given those."""
     moving, basis = analysis.information.moving, analysis.directions.basis
-    for later, acceptance in draws(chains, rng):
+    source = draws(chains, rng)
+    at_once = max(1, chains.joint.programs.width // len(chains.position))
+    while True:
+        found, rates = zip(*itertools.islice(source, at_once), strict=True)
+        later = chains._replace(position=np.concatenate([x.position for x in found]))
+        acceptance = np.concatenate(rates)
         steps = rng.standard_normal((len(later.position), len(root))) @ root.T
         theta, z = chains.theta + steps @ basis.T, later.position
         x = steps @ (moving.axes * moving.scale[:, None] ** 2)
@@ -75,4 +81,4 @@ def joint_draws(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) 
             for _ in range(_SWEEPS):
                 there, acceptance = swept(there, rng)
             z = there.position
-        yield Draw(theta, z, acceptance.mean(1))
+        yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))

@@ -15,6 +15,8 @@ _STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothne
 # The smoothest level stands for all those beyond it, so a ripple has to earn its place.
 _FLAT_BONUS = 0.5
 _LONGEST = 9.0  # the factor over which the quadratic is trusted to move the fit
+_FINEST = 1.8  # a factor within which strengths are as good as equal
+_NEAR = 0.15  # nats from the maximum, within which the quadratic is trusted at all
 _WORTH_A_CHANGE = 0.1  # nats
 _VAGUE = 1e-6  # of each coordinate's natural precision, which keeps flat directions finite
 
@@ -49,27 +51,44 @@ def _alternatives(
         yield evidence + bonus, inverse @ gradient / scale, inverse / units
 
 
-def retuned(analysis: Analysis) -> Analysis | None:
-    """The analysis under strengths with more evidence, or None if there are none."""
-    before = analysis
-    for penalty in _chosen(analysis):
-        joint, information = analysis.chains.joint, analysis.information
-        strengths, now = np.array(joint.programs.strengths), joint.programs.strengths[penalty.site]
+class Search:
+    """Each change rules out the strengths behind it, so that the search cannot go in circles."""
+
+    def __init__(self) -> None:
+        self._limits: dict[int, tuple[float, float]] = {}
+
+    def _proposed(self, analysis: Analysis, penalty: Penalty, now: float) -> float:
         evidence = np.array([x[0] for x in _alternatives(analysis, penalty)])
         if evidence.max() < evidence[abs(np.log(_STRENGTHS / now)).argmin()] + _WORTH_A_CHANGE:
-            continue
-        strengths[penalty.site] = np.clip(
-            _STRENGTHS[evidence.argmax()], now / _LONGEST, now * _LONGEST
-        )
-        more = strengths[penalty.site] - now
-        analysis = analysis._replace(
-            chains=analysis.chains._replace(joint=joint.with_programs(strengths=strengths)),
-            information=information._replace(
-                matrix=information.matrix + more * penalty.matrix,
-                gradient=information.gradient + more * penalty.gradient,
-            ),
-        )
-    return None if analysis is before else analysis.solved()
+            return now
+        wanted = np.clip(_STRENGTHS[evidence.argmax()], now / _LONGEST, now * _LONGEST)
+        low, high = self._limits.get(penalty.site, (0.0, np.inf))
+        low, high = self._limits[penalty.site] = (now, high) if wanted > now else (low, now)
+        if low * _FINEST < wanted < high / _FINEST or not 0 < low / high:
+            return wanted
+        return (low * high) ** 0.5 if high / low > _FINEST**2 else now
+
+    def retuned(self, analysis: Analysis) -> Analysis | None:
+        """The analysis under strengths with more evidence, or None if there are none."""
+        before, solution = analysis, analysis.solution
+        for penalty in (
+            _chosen(analysis) if solution.gain < _NEAR + 3 * solution.nuisance_noise else ()
+        ):
+            joint, information = analysis.chains.joint, analysis.information
+            strengths = np.array(joint.programs.strengths)
+            more = (
+                self._proposed(analysis, penalty, strengths[penalty.site]) - strengths[penalty.site]
+            )
+            if abs(more) > 1e-6 * strengths[penalty.site]:
+                strengths[penalty.site] += more
+                analysis = analysis._replace(
+                    chains=analysis.chains._replace(joint=joint.with_programs(strengths=strengths)),
+                    information=information._replace(
+                        matrix=information.matrix + more * penalty.matrix,
+                        gradient=information.gradient + more * penalty.gradient,
+                    ),
+                )
+        return None if analysis is before else analysis.solved()
 
 
 def averaged_covariances(analysis: Analysis) -> list[np.ndarray]:

@@ -119,10 +119,13 @@ def summarise(
 
     block = covariance[: len(bounded), : len(bounded)]
     ends = intervals(values, entries.values, entries.jacobian, block, 0.95)
-    penalised = (programs.strengths[x.site] * x.matrix for x in analysis.penalties)
-    freedom = analysis.solution.rank - sum(
-        np.sum(analysis.solution.covariance * x) for x in penalised
-    )
+    freedom = float(analysis.solution.rank)
+    if analysis.penalties:
+        # In each direction, the penalty's share of the information takes that much of a degree.
+        penalty = sum(programs.strengths[x.site] * x.matrix for x in analysis.penalties)
+        freedom -= np.clip(
+            np.linalg.eigvals(analysis.solution.covariance @ penalty).real, 0, 1
+        ).sum()
     visited = state.tuning.visits > 0
     acceptance = state.tuning.acceptance[visited] if visited.any() else [math.nan]
     rounding = verdict.rounding_error(here.chains)

@@ -50,17 +50,25 @@ def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
     return chosen, steps @ np.eye(len(scale))[chosen] / scale
 
 
-def _separated(analysis: Analysis) -> np.ndarray:
+def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
     """Coordinates along which the likelihood falls on one side, and never on the other."""
     found = np.zeros(analysis.directions.count, bool)
     chosen, steps = _profiles(analysis)
+
+    def is_level(step: np.ndarray, level: float) -> bool:
+        if _gains(analysis, step[None])[0] > -level:
+            return True
+        there = height_at(here.chains, analysis.theta_at(step), rng, 0.05)
+        return level >= _LEVEL and there.gain_over(here)[0] > -level
+
     # Far out, standard errors are so huge that whole ones would overflow.
     for distance in (3.0, 3e-2, 3e-4):
         up, down = (_gains(analysis, sign * distance * steps) for sign in (1, -1))
         level = _LEVEL * (distance / 3) ** 2
-        likely = (np.maximum(up, down) > -level) & (np.minimum(up, down) < -1)
-        onward = 2 * distance * (np.where(up > down, 1, -1)[:, None] * steps)[likely]
-        found[chosen[likely]] |= _gains(analysis, onward) > -4 * level
+        likely = (np.maximum(up, down) > -8 * level) & (np.minimum(up, down) < -10)
+        for k in np.flatnonzero(likely & ~found[chosen]):
+            step = distance * steps[k] * (1 if up[k] > down[k] else -1)
+            found[chosen[k]] = is_level(step, level) and is_level(2 * step, 4 * level)
         left = np.minimum(up, down) < -1e3
         chosen, steps = chosen[left], steps[left]
     return found
@@ -149,7 +157,7 @@ def explore(analysis: Analysis, here: Height, rng: Rng, climb: bool = True) -> S
     """Look for params that run off, and unless told not to ``climb``, for a higher point."""
     if not analysis.directions.basis.size:
         return Surroundings(analysis, np.zeros(0, bool))
-    infinite = _separated(analysis) | _scaled_up(analysis, here, rng)
+    infinite = _separated(analysis, here, rng) | _scaled_up(analysis, here, rng)
     if infinite.any():
         return Surroundings(analysis, infinite)
     analysis = _without_ridges(analysis, here, rng)

@@ -75,13 +75,18 @@ class Transport(NamedTuple):
 
 
 def fit_transport(
-    chains: Chains, basis: np.ndarray, bounded: np.ndarray, pilot: np.ndarray
+    chains: Chains, basis: np.ndarray, bounded: np.ndarray, pilot: np.ndarray, stretch: bool = True
 ) -> Transport:
     """For the params' span ``basis``, from ``pilot`` draws."""
     joint, theta, z, tuning = chains
     structure, weights, (_, units, dim) = joint.structure, chains.weights, z.shape
     large, usable = structure.pattern is not None, structure.smooth and has_matrix(structure)
-    known = tuning.precision if large else None
+    known, centre = tuning.precision if large else None, pilot.mean(0)
+    if usable and dim > 1:
+        # A Newton step removes the noise in the mean, and mirrored draws that in the derivatives.
+        centre = centre + chains.gaussian.solve(finite(joint.evaluate(theta, pilot).slope).mean(0))
+        z = np.concatenate([pilot[[0, -1]], 2 * centre - pilot[[0, -1]]])
+        z = z if len(curvature.chains_needed(joint, z)) == len(z) else centre[None]
     hessian = curvature.measure(joint, theta, z, basis.T, weights, known)
     about, plain = chains.gaussian, finite(hessian.information @ basis)
     if units and not large:  # from the same chains as the mixed derivatives, so that noise cancels
@@ -98,11 +103,13 @@ def fit_transport(
     # Longer steps, which many latents allow, see a kink such as Laplace's with less noise.
     steps = min(0.5, 0.1 * max(1, z[0].size) ** 0.25) / np.sqrt(np.maximum(abs(values), 1))
     steps = np.minimum(steps, abs(np.einsum("ip,ij,jp->p", axes, plain, axes)) ** -0.5)
+    # Where rows are nearly saturated, the curvature changes within a small part of a unit.
+    linear = 3 * np.sqrt(np.nan_to_num(hessian.fisher / abs(plain.diagonal()), nan=1.0))
+    steps = np.minimum(steps, 0.1 * (np.maximum(linear, 1e-5)[:, None] / abs(vectors)).min(0))
     shift, count = np.tensordot(axes.T, shift, 1), len(steps)
-    centre = tuning.centre if large else pilot.mean(0)
     rest = (np.zeros(0), np.ones((count, units, 1)), np.zeros((count, units)))
     moving = Transport(axes, scale, steps, about, centre, shift, *rest)
-    if not (units and usable):
+    if not (units and usable and stretch):
         return moving
     pilot = pilot[: min(_MOST_PILOT, _PILOT_NUMBERS // shift.size)]
     if dim == 1 and len(pilot) >= _LEAST_PILOT:  # the regression finds the sizes of both parts
@@ -117,8 +124,7 @@ def _stretched(
     chains: Chains, moving: Transport, directions: np.ndarray, weights: np.ndarray
 ) -> Transport:
     """With the stretch that matches the change in each unit's covariance."""
-    joint, about, z = chains.joint, moving.about, chains.position[:1]
-    z = moving.centre[None] if isinstance(about, Sparse) else z
+    joint, about, z = chains.joint, moving.about, moving.centre[None]
 
     def precision(j: int, x: float) -> np.ndarray:
         at = (chains.theta + x * directions[:, j], z + x * moving.shift[j])
