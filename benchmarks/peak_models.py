@@ -67,13 +67,22 @@ def _components(budget):
     return (budget + 1) // 3
 
 
-def fit_mixture_by_gradient(train, valid, budget, seed):
+def fit_mixture_from_quantiles(train, valid, budget, seed):
     """Gaussians started at quantiles of the data, once narrow and once wide."""
     count = _components(budget)
     loc = np.quantile(train, (np.arange(count) + 0.5) / count)
     starts = [
         {"logits": np.zeros(count), "loc": loc, "log_scale": np.full(count, np.log(width / count))}
         for width in (1.0, 3.0)
+    ]
+    return _best_by_adam(_mixture, starts, (0.003, 0.01, 0.03), train, valid, seed)
+
+
+def fit_mixture_from_random_starts(train, valid, budget, seed):
+    """Gaussians started as a network's weights are, with no regard to where the data lie."""
+    count, rng = _components(budget), np.random.default_rng(seed)
+    starts = [
+        {name: rng.normal(size=count) for name in ("logits", "loc", "log_scale")} for _ in range(2)
     ]
     return _best_by_adam(_mixture, starts, (0.003, 0.01, 0.03), train, valid, seed)
 
@@ -99,17 +108,17 @@ def _layer(hidden, layer):
     return hidden + jnp.tanh(layer["gate"]) * jnp.tanh(hidden) if "gate" in layer else hidden
 
 
+def deep_logit_cdf(network, x):
+    """The monotone network of the deep factorized model (Ballé et al. 2018, arXiv 1802.01436)."""
+    first, middle, last = network
+    hidden = _layer(x[None], first)
+    hidden = jax.lax.scan(lambda h, layer: (_layer(h, layer), None), hidden, middle)[0]
+    return _layer(hidden, last)[0]
+
+
 @jax.jit
 def _deep_factorized(network, x):
-    """The derivative of a monotone network's cdf (Ballé et al. 2018, arXiv 1802.01436)."""
-    first, middle, last = network
-
-    def logit_cdf(x):
-        hidden = _layer(x[None], first)
-        hidden = jax.lax.scan(lambda h, layer: (_layer(h, layer), None), hidden, middle)[0]
-        return _layer(hidden, last)[0]
-
-    logit, slope = jax.jvp(logit_cdf, (x,), (jnp.ones_like(x),))
+    logit, slope = jax.jvp(partial(deep_logit_cdf, network), (x,), (jnp.ones_like(x),))
     return jnp.log(slope) + jax.nn.log_sigmoid(logit) + jax.nn.log_sigmoid(-logit)
 
 
@@ -158,7 +167,8 @@ def fit_kde(train, valid, budget, seed):
 MODELS = {
     "FourierBasis": fit_fourier,
     "mixture, EM": fit_mixture_by_em,
-    "mixture, gradient": fit_mixture_by_gradient,
+    "mixture, quantile start": fit_mixture_from_quantiles,
+    "mixture, random start": fit_mixture_from_random_starts,
     "deep factorized": fit_deep_factorized,
     "KDE": fit_kde,
 }
