@@ -213,6 +213,12 @@ def log_mean_density(terms: Array, start: Array, width: Array) -> Array:
     """
     shape = jnp.broadcast_shapes(terms.shape[2:], start.shape, width.shape)
     start, width = jnp.broadcast_to(start, shape), jnp.broadcast_to(width, shape)
+    if shape and shape[-1] < max(shape):
+        # XLA vectorises along the last axis, which may hold only a few series.
+        axis = shape.index(max(shape)) - len(shape)
+        terms = jnp.expand_dims(terms, range(2, 2 + len(shape) - len(terms.shape[2:])))
+        moved = (jnp.moveaxis(array, axis, -1) for array in (terms, start, width))
+        return jnp.moveaxis(log_mean_density(*moved), -1, axis)
     num_freqs = len(terms) - 1
     if num_freqs > 4 and start.size * num_freqs > _EVALUATIONS_AT_ONCE:
         rules = partial(_average, cycles=1), partial(_average, cycles=num_freqs)

@@ -126,6 +126,17 @@ def test_far_tails_and_narrow_bins(base, frozen, precision):
         assert_allclose(ours, theirs, rtol=0, atol=tolerance(ours.dtype, 1e-3, 1e-8))
 
 
+def test_masses_of_a_batch_whose_longest_axis_is_not_last(dtype):
+    pairs = fourier.random_pairs(5, 4, (3, 2))
+    low = np.linspace(-1, 0.5, 12).reshape(2, 3, 2)
+    found = jax.jit(lambda a: nf.FourierBasis(a).log_mass(low, low + 0.5))(pairs)
+    for i, j in np.ndindex(3, 2):
+        below, above = fourier.series_cdf(pairs[i, j], low[:, i, j] + [[0], [0.5]])
+        assert_allclose(
+            np.asarray(found)[:, i, j], np.log(above - below), atol=tolerance(dtype, 1e-5)
+        )
+
+
 def test_masses_hold_where_the_cdf_is_rounding_noise():
     pairs = special.comb(4, np.arange(5))[:, None] * [1.0, 0.0]  # a density like cos^8
     density, exact = nf.FourierBasis(pairs), fourier.Density(pairs, stats.uniform(-1, 2))
