@@ -14,6 +14,11 @@ from numpyro.infer import SVI, Predictive, Trace_ELBO
 import numpyro_fourier as nf
 
 NUM_FREQS, HIDDEN = 12, 24
+# Penalties that do not grow with the data: they hold a small sample back, and let a large one go.
+ON_FIRST, ON_HIDDEN, ON_BASE, ON_COEFS = 1.0, 0.1, 10.0, 0.05
+# Training blurs x and y by this many standard deviations, over the cube root of the sample size.
+# Otherwise the network threads a narrow ridge through single points.
+BLUR = np.array([0.5, 0.75])
 RADIUS, WIDTH = 2.0, 0.2
 
 
@@ -25,26 +30,56 @@ def simulate(seed, size):
     return radius * np.cos(angle), radius * np.sin(angle), log_density
 
 
+def penalised(name, start, weight):
+    """Declare a param with a ridge penalty."""
+    value = numpyro.param(name, start)
+    numpyro.factor(f"{name}_penalty", -jnp.sum(weight * value**2) / 2)
+    return value
+
+
 def model(size, x=None, y=None):
-    base = dist.Normal(0.0, 1.8)
-    start = np.random.default_rng(0).normal(size=(2, HIDDEN))
-    slope, shift = numpyro.param("hidden", start * [[1.0], [1.5]])
-    weights = numpyro.param("output", jnp.zeros((HIDDEN, NUM_FREQS + 1, 2)))
+    # `fit` holds these at the data's mean and spread, so that no setting depends on the units.
+    centre, spread = numpyro.param("frame", np.array([[0.0, 0.0], [1.0, 1.0]]))
+    base = dist.Normal(centre[0], spread[0])
+    first = nf.fourier_param("first", NUM_FREQS, base, smoothness=ON_FIRST)
+
+    start = np.random.default_rng(0).normal(0, 1.5, (2, HIDDEN))
+    slope, shift = penalised("hidden", start, ON_HIDDEN)
+    to_base = penalised("to_base", jnp.zeros((HIDDEN, 2)), ON_BASE)
+    intercept, trend, log_spread = numpyro.param("line", jnp.zeros(3))
+    # As in fourier_param, frequency k costs k^2.
+    roughness = ON_COEFS * np.arange(1, NUM_FREQS + 1)[:, None] ** 2
+    to_coefs = penalised("to_coefs", jnp.zeros((HIDDEN, NUM_FREQS, 2)), roughness)
+
     with numpyro.plate("points", size):
-        x = numpyro.sample("x", nf.fourier_param("first", NUM_FREQS, base), obs=x)
-        hidden = jnp.tanh(x[:, None] * slope + shift) / HIDDEN**0.5
-        coefs = jnp.tensordot(hidden, weights, 1).at[:, 0, 0].add(1.0)
-        numpyro.sample("y", nf.FourierBasis(coefs, base), obs=y)
+        x = numpyro.sample("x", first, obs=x)
+        score = (x - centre[0]) / spread[0]
+        hidden = jnp.tanh(score[:, None] * slope + shift)
+        bend, stretch = (hidden @ to_base).T
+        loc, scale = intercept + trend * score + bend, jnp.exp(log_spread + stretch)
+        base = dist.Normal(centre[1] + spread[1] * loc, spread[1] * scale)
+        coefs = jnp.pad(jnp.tensordot(hidden, to_coefs, 1), ((0, 0), (1, 0), (0, 0)))
+        numpyro.sample("y", nf.FourierBasis(coefs.at[:, 0, 0].set(1.0), base), obs=y)
 
 
 def fit(x, y, num_steps=1500):
-    """With no latents, SVI with an empty guide is maximum likelihood."""
+    """With no latents, SVI with an empty guide is penalised maximum likelihood."""
+    points = np.array([x, y], float)
+    frame = {"frame": np.array([points.mean(1), points.std(1)])}
+    framed = numpyro.handlers.block(numpyro.handlers.substitute(model, frame), hide=["frame"])
+    blur = BLUR * points.std(1) / len(x) ** (1 / 3)
+
+    def blurred(points):
+        noise = jax.random.normal(numpyro.prng_key(), points.shape)
+        framed(len(x), *(points + blur[:, None] * noise))
+
     optimiser = optax.adam(optax.cosine_decay_schedule(0.02, num_steps))
-    svi = SVI(model, lambda *_: None, optimiser, Trace_ELBO())
-    return svi.run(jax.random.key(0), num_steps, len(x), x, y, progress_bar=False).params
+    svi = SVI(blurred, lambda *_: None, optimiser, Trace_ELBO())
+    return svi.run(jax.random.key(0), num_steps, points, progress_bar=False).params | frame
 
 
 def log_density(params, x, y):
+    x, y = np.array([x, y], float)
     first, second = (nf.fitted_distribution(model, params, site, len(x), x, y) for site in "xy")
     return first.log_prob(x) + second.log_prob(y)
 

@@ -196,6 +196,7 @@ def test_mixtures():
     )
 
 
+@pytest.mark.slow
 def test_as_a_prior_under_nuts_and_predictive():
     pairs = fourier.random_pairs(3, 4, decay=2)
     prior = fourier.Density(pairs, stats.fisk(4))
