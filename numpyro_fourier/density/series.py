@@ -197,7 +197,9 @@ def _average(terms: Array, start: Array, width: Array, cycles: float) -> Array:
     rule = [jnp.asarray(a.reshape(shape), start.dtype) for a in gauss_legendre(math.prod(shape))]
 
     def group_sum(nodes: Array, weights: Array) -> Array:
-        return jnp.sum(weights * density(terms, start + width * nodes), 0)
+        # Written as a sum, this is miscompiled for large batches by JAX 0.10's CPU fusions.
+        heights = density(terms, start + width * nodes)
+        return jnp.tensordot(weights.ravel(), heights, 1, precision="highest")
 
     if groups == 1:
         return group_sum(rule[0][0], rule[1][0])

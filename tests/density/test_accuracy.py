@@ -137,6 +137,15 @@ def test_masses_of_a_batch_whose_longest_axis_is_not_last(dtype):
         )
 
 
+def test_masses_of_many_wide_intervals_for_each_of_two_series():
+    pairs = fourier.random_pairs(6, 20, (2, 1))
+    low = np.linspace(-1, 0, 20_000, dtype=np.float32)
+    found = jax.jit(lambda a, low: nf.FourierBasis(a).log_mass(low, low + 1))(pairs, low)
+    for row, (own,) in zip(np.asarray(found), pairs, strict=True):
+        below, above = fourier.series_cdf(own, low + np.array([[0.0], [1.0]]))
+        assert_allclose(row, np.log(above - below), atol=1e-5)
+
+
 def test_masses_hold_where_the_cdf_is_rounding_noise():
     pairs = special.comb(4, np.arange(5))[:, None] * [1.0, 0.0]  # a density like cos^8
     density, exact = nf.FourierBasis(pairs), fourier.Density(pairs, stats.uniform(-1, 2))
