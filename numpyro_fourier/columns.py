@@ -1,8 +1,18 @@
 """Data as users hold it, turned into plain NumPy arrays."""
 
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
+
+
+def _plain(entry: Any) -> Any:
+    """An entry of an object array, as something that NumPy reads as a number if it is one."""
+    if entry is None:
+        return np.nan
+    beyond_int64 = isinstance(entry, int) and abs(entry) >= 2**63
+    return float(entry) if beyond_int64 or isinstance(entry, Decimal | Fraction) else entry
 
 
 def as_numpy(value: Any, name: str) -> np.ndarray:
@@ -10,6 +20,7 @@ def as_numpy(value: Any, name: str) -> np.ndarray:
 
     A single-column frame becomes a vector. Missing entries (``None``, ``pandas.NA``, masked)
     become NaN, for the caller to accept or refuse. Rows are taken by position, never by label.
+    Decimals, as databases return them, become floats.
     """
     if hasattr(value, "columns") and hasattr(value, "iloc"):
         columns = [as_numpy(value.iloc[:, j], name) for j in range(value.shape[1])]
@@ -21,7 +32,7 @@ def as_numpy(value: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype == object:
-            array = np.array([np.nan if x is None else x for x in array.flat]).reshape(array.shape)
+            array = np.array([_plain(x) for x in array.flat]).reshape(array.shape)
     except ValueError as error:
         raise ValueError(f"`{name}` has rows of different lengths; make them equal.") from error
     if array.dtype.kind not in "biufc":

@@ -15,6 +15,20 @@ from numpyro_fourier.density.families import Position
 _NARROW = 0.05
 
 
+class ClosedDistribution(dist.TransformedDistribution):
+    """A line squashed onto an interval, with a stated log density at each of the two ends.
+
+    The limit there is zero or infinite, either of which would spoil the score of a datum at an
+    end. No probability changes.
+    """
+
+    pytree_data_fields = ("log_at_low", "log_at_high")
+
+    def __init__(self, base: Any, steps: list[Any], log_at_low: Any, log_at_high: Any) -> None:
+        self.log_at_low, self.log_at_high = log_at_low, log_at_high
+        super().__init__(base, steps)
+
+
 def _pull(steps: list[Any], y: Array) -> tuple[Array, Any]:
     """Undo the transforms, and return the log of the derivative of doing so."""
     log_slope = 0.0
@@ -54,6 +68,12 @@ def locate(base: dist.Distribution, value: Array) -> Position:
     if hasattr(support, "upper_bound") and not isinstance(family, dist.Uniform):
         at_end = family.log_prob(jnp.where(inside, pulled, x)) + _pull(steps, value)[1]
         beyond = jnp.where(inside, lax.stop_gradient(at_end), -jnp.inf)
+    if isinstance(base, ClosedDistribution):
+        first, last = supports.ends(base, value)
+        # An end may have been rounded on its way through the transforms.
+        slack = 2 * jnp.finfo(value.dtype).eps * (last - first)
+        at_end = jnp.where(value > anchor, base.log_at_high, base.log_at_low)
+        beyond = jnp.where((first <= value) & (value <= last + slack), at_end, beyond)
     return Position(
         upper=jnp.where(regular, found.upper ^ supports.is_decreasing(steps), value > anchor),
         tail=jnp.where(regular, found.tail, 0),

@@ -36,7 +36,8 @@ def credible_band(
     fits: list[Optimum], grid: np.ndarray, prob: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Equal-tailed limits for the density of u, widened if need be to hold the first fit."""
-    support = fits[0].model.base.support
+    leader = fits[0].model
+    support = leader.base.support
     rng = np.random.default_rng(0)
     noises = [
         (fit, rng.standard_normal((share, len(fit.factor))))
@@ -47,10 +48,10 @@ def credible_band(
     inside = np.flatnonzero(support.contains(grid))
     for start in range(0, len(inside), _BLOCK):
         index = inside[start : start + _BLOCK]
-        t = support.link(grid[index])
+        t = leader.base.link(grid[index], leader.params)
         log_jacobian = support.log_jacobian(t)
         draws = np.vstack([_draws(fit, t, log_jacobian, noise) for fit, noise in noises])
         lower, upper = np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
-        best = np.exp(fits[0].model.log_density(t) - log_jacobian)
+        best = np.exp(leader.log_density(t) - log_jacobian)
         limits[:, index] = np.minimum(lower, best), np.maximum(upper, best)
     return limits[0], limits[1]

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 from scipy.special import expit, logit, ndtr, ndtri
 
+from numpyro_fourier.density.bases import ClosedDistribution
 from numpyro_fourier.fits.supports import Support
 from numpyro_fourier.fits.warps import (
     OddsTransform,
@@ -68,6 +69,8 @@ _SHAPES = {
 _PRIOR_WIDTHS = np.array([2.0, 1.0, 1.0, 1.0])
 _TYPICAL_TAIL = 0.5
 _STEP = 1e-4
+# An end of an interval takes the density at this share of its width, or of the mass, from the end.
+_SLIVER = 1e-4
 
 
 @functools.cache
@@ -171,6 +174,15 @@ class Base:
         z = _SHAPES[self.shape].quantile(q)
         return loc + scale * (self._warp(z, params)[0] if self.size > 2 else z)
 
+    def link(self, u: np.ndarray, params: np.ndarray) -> np.ndarray:
+        """The link of u. An end, where a logit's density is 0 or infinite, moves just inside."""
+        support, t = self.support, self.support.link(u)
+        if support.kind != "interval" or self.size < 2:
+            return t
+        first, last = self.quantiles(np.array([_SLIVER, 1 - _SLIVER]), params)
+        t = np.where(u == support.low, min(first, logit(_SLIVER)), t)
+        return np.where(u == support.high, max(last, -logit(_SLIVER)), t)
+
     def derivatives(self, t: np.ndarray, params: np.ndarray) -> tuple[Pair, Pair]:
         """First (size, points) and second (size, size, points) derivatives of ``evaluate``.
 
@@ -272,7 +284,9 @@ class Base:
             return family(loc, scale)
         if support.kind == "interval":
             squash = [transforms.SigmoidTransform(), stretch]
-            return dist.TransformedDistribution(family(loc, scale), squash)
+            t = self.link(np.array([support.low, support.high]), params)
+            at_ends = self.evaluate(t, params)[1] - support.log_jacobian(t)
+            return ClosedDistribution(family(loc, scale), squash, *at_ends.tolist())
         if self.shape == "normal":
             return dist.LogNormal(loc, scale)
         return dist.TransformedDistribution(family(loc, scale), transforms.ExpTransform())

@@ -22,6 +22,10 @@ from numpyro_fourier.fits.threads import one_blas_thread
 
 # Fewer distinct values than this cannot inform a skew and a tail weight.
 _MIN_FOR_SHAPE = 15
+# Even Cauchy data leave a gap this many times their extent only once in 10,000 samples.
+_STRAY_GAP = 1e4
+# The frame is no wider than this many times the core of the data, however far an outlier lies.
+_MAX_SPREAD = 100.0
 
 
 class DensityFit(Fit):
@@ -89,7 +93,11 @@ def fit_density(
     # Relative weights say nothing about ties, so repeats are then counted by rows.
     repeats = counts if factor == 1 else np.bincount(index)
     _check_for_atom(values, repeats)
+    _check_for_strays(domain.link(values), values, counts)
     step = samples.rounding_step(values, repeats)
+    if factor == 1 and samples.are_copies(values, counts):
+        # Copies say no more than weights do. The commonest value may be an atom, so is left out.
+        factor = inputs.kish_factor(np.delete(counts, counts.argmax()))
     penalty = None if smoothness is None else smoothness * factor
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
@@ -114,6 +122,7 @@ def _select(
     spread = 1.25 * np.average(np.abs(t - centre), weights=counts)
     mean = np.average(t, weights=counts)
     sd = spread * np.sqrt(np.average(((t - mean) / spread) ** 2, weights=counts))
+    spread = min(spread, _MAX_SPREAD * core)
     # Below the spacing of the values a base could only be shrinking onto a tie.
     floor = 0.25 * np.quantile(np.diff(t), 0.25 if step else 0.1)
     frame = Frame(centre, spread, min(floor, spread / 2))
@@ -143,6 +152,21 @@ def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> None:
         inputs.warn(
             f"{first / counts.sum():.0%} of `data` equals {values[counts.argmax()]:.10g} exactly, "
             "which no density can describe. Count those rows apart and fit the rest."
+        )
+
+
+def _check_for_strays(t: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+    """Warn of a few values that lie absurdly far from the rest, as codes for missing data do."""
+    lower, upper = np.searchsorted(np.cumsum(counts), counts.sum() * np.array([0.1, 0.9]))
+    gaps, index = np.diff(t), np.arange(len(t) - 1)
+    above = (index >= upper) & (gaps > _STRAY_GAP * (t[:-1] - t[lower]))
+    below = (index < lower) & (gaps > _STRAY_GAP * (t[upper] - t[1:]))
+    strays = np.concatenate([values[1:][above], values[:-1][below]])
+    if upper > lower and len(strays):
+        inputs.warn(
+            f"`data` holds {strays[0]:.6g}, far beyond the rest, which lie mostly between "
+            f"{values[lower]:.6g} and {values[upper]:.6g}. It distorts the fit and its band. "
+            "If it is a code for a missing value, remove those rows."
         )
 
 

@@ -3,6 +3,8 @@
 import inspect
 import numbers
 import warnings
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,10 @@ from numpyro_fourier.columns import as_numpy, first_row
 
 # Each Newton step costs the cube of this, so the fits stop short of FourierBasis's own limit.
 MAX_FIT_FREQS = 256
+# Fractional weights with a larger mean than this may be a table of expected counts.
+_TABLE_MEAN = 10
+# A row that counts as more observations than this can raise a peak by itself.
+_HEAVY_ROW = 3
 
 
 class FitWarning(UserWarning):
@@ -81,8 +87,8 @@ def as_rows(data: Any, covariates: tuple[Any, ...]) -> list[np.ndarray]:
 def as_weights(weights: Any, num_rows: int) -> tuple[np.ndarray, float]:
     """Frequency weights, and the factor that brings them up to a sample size.
 
-    Counts have a sum of squares at least their sum. Weights that do not, such as those that sum
-    to 1, are relative: they stand for Kish's effective sample size.
+    Whole numbers are counts. Others, such as importance weights or weights that sum to 1, are
+    relative: they stand for Kish's effective sample size.
     """
     if weights is None:
         return np.ones(num_rows), 1.0
@@ -95,15 +101,29 @@ def as_weights(weights: Any, num_rows: int) -> tuple[np.ndarray, float]:
         )
     if not values.any():
         raise ValueError("`weights` is zero in every row, which leaves no data to fit.")
-    relative = values / values.max()
-    factor = relative.sum() / (relative @ relative) / values.max()
-    if values[values > 0].mean() > 10 and not np.allclose(values, np.round(values), rtol=1e-12):
+    if np.allclose(values, np.round(values), rtol=1e-12, atol=0):
+        return values, 1.0
+    if values[values > 0].mean() > _TABLE_MEAN:
         warn(
             f"`weights` are not whole numbers, and count as {values.sum():.4g} observations in "
-            f"{num_rows} rows. If they are sampling weights, the fit will be too rough and its "
+            f"{num_rows} rows. If they are sampling weights, the fit may be too rough and its "
             "band too narrow: divide them by their sum."
         )
-    return values, max(float(factor), 1.0)
+        return values, 1.0
+    factor = kish_factor(values)
+    if factor * values.max() > _HEAVY_ROW:
+        warn(
+            f"`weights` are uneven: {num_rows} rows count as {factor * values.sum():.0f} "
+            f"observations, of which row {values.argmax()} is {factor * values.max():.0f}. "
+            "The fit may have false peaks at the heaviest rows. Trim or smooth the weights."
+        )
+    return values, factor
+
+
+def kish_factor(weights: np.ndarray) -> float:
+    """The multiple of the weights that sums to their effective sample size."""
+    relative = weights / weights.max()
+    return float(relative.sum() / (relative @ relative) / weights.max())
 
 
 def check_varies(data: np.ndarray) -> None:
@@ -119,7 +139,7 @@ def check_varies(data: np.ndarray) -> None:
 
 def as_number(value: Any, name: str) -> float:
     """One finite real number."""
-    array = np.asarray(value)
+    array = np.asarray(float(value) if isinstance(value, Decimal | Fraction) else value)
     if array.ndim or array.dtype.kind not in "iuf" or not np.isfinite(array):
         raise ValueError(f"`{name}` must be one finite number; got {value!r}.")
     return float(array)

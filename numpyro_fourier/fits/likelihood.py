@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from numpyro_fourier.fits.rowwise import NoUnknowns
 from numpyro_fourier.fits.supports import Support
 
 # Every call has this shape, so a likelihood is compiled once for any number of rows.
@@ -48,7 +49,7 @@ class Likelihood:
     def _distribution(self, u: Any, row: list[Any]) -> tuple[dist.Distribution, Any]:
         """The function sees a data set of one row, so that it may index columns."""
         data, *covariates = (column[None] for column in row)
-        result = self.function(jnp.reshape(u, (1,)), *covariates)
+        result = NoUnknowns(self.function)(jnp.reshape(u, (1,)), *covariates)
         if not isinstance(result, dist.Distribution):
             raise TypeError(
                 f"`likelihood` returned {type(result).__name__}. It must return a NumPyro "

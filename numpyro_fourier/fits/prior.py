@@ -17,6 +17,7 @@ from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.posterior import Posterior
 from numpyro_fourier.fits.quadrature import refine_mesh
 from numpyro_fourier.fits.results import Fit
+from numpyro_fourier.fits.rowwise import check_rowwise
 from numpyro_fourier.fits.selection import fit_base, polish, promising_starts, search
 from numpyro_fourier.fits.supports import Support, parse_support
 from numpyro_fourier.fits.threads import one_blas_thread
@@ -202,6 +203,8 @@ def _lay_out(rows: Rows, counts: np.ndarray) -> Layout:
         picks, counts = np.unique(picks, return_counts=True)
         rows = rows.take(picks)
     likelihood.limits = stable_range(rows.log_likelihood, len(rows), support)
+    latents = support.unlink(np.linspace(-1.0, 1.0, len(rows)))
+    check_rowwise(likelihood.function, latents, rows.columns[1:])
     layout = survey(rows.log_likelihood, rows.hints, counts, support)
     if layout is None:
         rows.integrate(np.zeros_like, np.linspace(-3, 3, 7), 1.0)  # names an impossible row

@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.polynomial.legendre import leggauss
+from scipy.ndimage import median_filter
 
 from numpyro_fourier.fits.observations import Cells, Points
 from numpyro_fourier.fits.supports import Support
@@ -9,6 +10,10 @@ from numpyro_fourier.fits.supports import Support
 _MAX_POINTS = 3000
 _MAX_CELLS = 400
 _NODES = 400
+# With a smaller share of repeated rows, ties barely disturb a fit.
+_FEW_TIES = 0.1
+# Fewer gaps than this cannot show whether values lie on a grid.
+_MIN_GAPS = 30
 
 
 def weighted_quantile(values: np.ndarray, weights: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -18,13 +23,30 @@ def weighted_quantile(values: np.ndarray, weights: np.ndarray, q: np.ndarray) ->
     return np.interp(q, (np.cumsum(weights) - weights / 2) / weights.sum(), values)
 
 
+def are_copies(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether ties are copies of rows, as in a resample, which rounding could not have made.
+
+    Rounding that ties a share r of the rows also closes every gap below about 2 r of the usual
+    one. Among unrounded values, a share near 0.7 x of the gaps is below x times the median.
+    """
+    tied = np.maximum(counts - 1, 0).sum() / counts.sum()
+    if tied < _FEW_TIES or len(values) <= _MIN_GAPS:
+        return False
+    gaps, x = np.diff(values), min(tied, 0.25)
+    # The lower of the medians on each side, since a grid's step may change.
+    usual = np.minimum(*(median_filter(gaps, 9, origin=side, mode="mirror") for side in (-4, 4)))
+    return bool(np.mean(gaps < x * usual) > 0.25 * x)
+
+
 def rounding_step(values: np.ndarray, counts: np.ndarray) -> float:
     """The typical gap from a repeated value to its nearest neighbour, or 0 if none repeats.
 
     Read as exact, ties are spikes of infinite density, and the evidence would chase them.
     """
     repeats = np.maximum(counts - 1, 0)
-    if repeats.sum() < 0.1 * counts.sum() or len(values) > _MAX_POINTS:
+    if repeats.sum() < _FEW_TIES * counts.sum() or len(values) > _MAX_POINTS:
+        return 0.0
+    if are_copies(values, counts):
         return 0.0
     gaps = np.diff(values)
     nearest = np.minimum(np.append(gaps, np.inf), np.insert(gaps, 0, np.inf))

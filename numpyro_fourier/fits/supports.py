@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from numpyro_fourier.columns import first_row
+from numpyro_fourier.fits.inputs import as_number
 
 # exp(-700) is still a normal float64, so every link can be inverted up to here.
 LINK_LIMIT = 700.0
@@ -85,12 +86,12 @@ class Support:
 def parse_support(support: Any, period: float | None) -> Support:
     """Read the ``support`` and ``period`` arguments of a fit."""
     if isinstance(support, str) and support == "circle":
-        period = 2 * np.pi if period is None else period
-        if np.ndim(period) or np.asarray(period).dtype.kind not in "iuf" or not 0 < period < np.inf:
+        period = 2 * np.pi if period is None else as_number(period, "period")
+        if period <= 0:
             raise ValueError(
                 f"`period` must be a positive number, such as 360 or 24; got {period!r}."
             )
-        return Support("circle", -float(period) / 2, float(period) / 2)
+        return Support("circle", -period / 2, period / 2)
     if period is not None:
         raise ValueError("`period` applies only to angles. Pass support='circle' with it.")
     unknown = ValueError(

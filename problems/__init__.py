@@ -1,0 +1,1 @@
+"""Problems with known answers, which the tests and the benchmarks share."""
