@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import logsumexp, ndtri
 
-from numpyro_fourier.density import families, roots, series, special, supports
+from numpyro_fourier.density import families, mixtures, roots, series, special, supports
 from numpyro_fourier.density.families import Position
 
 # A bin is narrow when its ends' tail probabilities differ by less than this fraction.
@@ -41,7 +41,19 @@ def _pull(steps: list[Any], y: Array) -> tuple[Array, Any]:
 
 def locate(base: dist.Distribution, value: Array) -> Position:
     """Locate any value. Beyond the support, the tail and the density are exactly zero."""
-    family, steps = supports.unwrap(base)
+    found = _locate(*supports.unwrap(base), value)
+    if not isinstance(base, ClosedDistribution):
+        return found
+    first, last = supports.ends(base, value)
+    # An end may have been rounded on its way through the transforms.
+    slack = 2 * jnp.finfo(value.dtype).eps * jnp.maximum(-first, last)
+    at_end = (value == first) | ((last - slack <= value) & (value <= last + slack))
+    stated = jnp.where(value == first, base.log_at_low, base.log_at_high)
+    return found._replace(log_density=jnp.where(at_end, stated, found.log_density))
+
+
+def _locate(family: Any, steps: list[Any], value: Array) -> Position:
+    is_mixture = mixtures.is_mixture(family)
     pulled = lax.stop_gradient(_pull(steps, value)[0])
     support: Any = family.support
     inside = jnp.isfinite(pulled) & support(pulled)
@@ -55,7 +67,7 @@ def locate(base: dist.Distribution, value: Array) -> Position:
     if isinstance(family, dist.Cauchy | dist.StudentT):
         # Their own log_prob squares this, and overflows where a heavy tail still has mass.
         regular &= jnp.isfinite((pulled - family.loc) / family.scale)
-    elif not isinstance(family, dist.Uniform | dist.Normal | dist.Logistic):
+    elif not (is_mixture or isinstance(family, dist.Uniform | dist.Normal | dist.Logistic)):
         # So may its formulas overflow, as Gumbel's do, far beyond any mass.
         regular &= lax.stop_gradient(family.log_prob(pulled)) > -jnp.inf
 
@@ -63,17 +75,11 @@ def locate(base: dist.Distribution, value: Array) -> Position:
     anchor = supports.push(steps, supports.interior_point(family, pulled))
     anchor = lax.stop_gradient(anchor)
     x, log_slope = _pull(steps, jnp.where(regular, value, anchor))
-    found = families.position(family, x)
+    found = (mixtures if is_mixture else families).position(family, x)
     beyond: Any = -jnp.inf
     if hasattr(support, "upper_bound") and not isinstance(family, dist.Uniform):
         at_end = family.log_prob(jnp.where(inside, pulled, x)) + _pull(steps, value)[1]
         beyond = jnp.where(inside, lax.stop_gradient(at_end), -jnp.inf)
-    if isinstance(base, ClosedDistribution):
-        first, last = supports.ends(base, value)
-        # An end may have been rounded on its way through the transforms.
-        slack = 2 * jnp.finfo(value.dtype).eps * (last - first)
-        at_end = jnp.where(value > anchor, base.log_at_high, base.log_at_low)
-        beyond = jnp.where((first <= value) & (value <= last + slack), at_end, beyond)
     return Position(
         upper=jnp.where(regular, found.upper ^ supports.is_decreasing(steps), value > anchor),
         tail=jnp.where(regular, found.tail, 0),
@@ -95,7 +101,16 @@ def log_side(position: Position, upper: Any) -> Array:
 
 def log_mass(base: dist.Distribution, low: Array, high: Array) -> tuple[Position, Array]:
     """Return the position of ``low``, and the log probability from there to ``high``."""
-    both = locate(base, jnp.stack([low, high]))
+    family, steps = supports.unwrap(base)
+    if not mixtures.is_mixture(family):
+        return _log_mass(family, steps, low, high)
+    # Between two peaks, the mixture's own tails are too nearly equal to be subtracted.
+    parts = mixtures.each(family, lambda component: _log_mass(component, steps, low, high)[1])
+    return locate(base, low), mixtures.total(*parts)
+
+
+def _log_mass(family: Any, steps: list[Any], low: Array, high: Array) -> tuple[Position, Array]:
+    both = _locate(family, steps, jnp.stack([low, high]))
     start, stop = (Position(*(field[i] for field in both)) for i in range(2))
     straddles = ~start.upper & stop.upper
     larger = jnp.where(start.upper, start.log_tail, stop.log_tail)
@@ -110,7 +125,7 @@ def log_mass(base: dist.Distribution, low: Array, high: Array) -> tuple[Position
     rule = series.gauss_legendre(5 if low.dtype == jnp.float64 else 3)
     nodes, weights = (jnp.asarray(a, low.dtype).reshape((-1,) + (1,) * low.ndim) for a in rule)
     width = jnp.where(narrow, high - low, 1)
-    heights = locate(base, jnp.where(narrow, low + width * nodes, jnp.inf)).log_density
+    heights = _locate(family, steps, jnp.where(narrow, low + width * nodes, jnp.inf)).log_density
     narrow &= jnp.ptp(heights, axis=0) < 4 * _NARROW
     heights = jnp.where(narrow, heights, 0)
     integrated = special.log_positive(width) + logsumexp(heights + jnp.log(weights), 0)
@@ -132,6 +147,11 @@ def _solve_quantile(family: Any, upper: Array, log_tail: Array) -> Array:
         return side * (reached - log_tail), roots.log_mass_slope(log_density, reached), tolerance
 
     def solve() -> Array:
+        if mixtures.is_mixture(family):
+            # The components' own quantiles bracket the mixture's.
+            log_weights, ends = mixtures.each(family, lambda part: quantile(part, upper, log_tail))
+            guess = (jnp.exp(log_weights) * ends).sum(-1).astype(log_tail.dtype)
+            return roots.newton(probe, guess, ends.min(-1), ends.max(-1))
         try:
             guess = family.icdf(jnp.where(upper, -jnp.expm1(log_tail), jnp.exp(log_tail)))
         except (ImportError, NotImplementedError):

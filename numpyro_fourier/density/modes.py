@@ -7,15 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fourier.density import bases, inputs, moments, series
+from numpyro_fourier.density import bases, inputs, mixtures, moments, series, supports
 
 _POINTS_PER_CYCLE = 64
+_POINTS_PER_KNOT = 32
 
 
 @jax.jit
 def _grid(distribution: Any, log_fractions: Array, upper: Array) -> tuple[Array, Array, Array]:
     window = distribution._window()
-    return moments.point(window, log_fractions, upper)[0], window.low, window.high
+    grid = moments.point(window, log_fractions, upper)[0]
+    family, steps = supports.unwrap(window.base)
+    if mixtures.is_mixture(family):
+        # A light component may lie wholly between two quantiles.
+        knots = supports.push(steps, mixtures.knots(family, window.low, _POINTS_PER_KNOT))
+        grid = jnp.sort(jnp.concatenate([grid, jnp.clip(knots, grid[0], grid[-1])]))
+    return grid, window.low, window.high
 
 
 @jax.jit

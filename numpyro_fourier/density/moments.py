@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_fourier.density import bases, series, special
+from numpyro_fourier.density import bases, mixtures, series, special, supports
 
 _NODES = 16
 # Towards each end, panels shrink by these powers of e. The last two are equally wide in logs.
@@ -53,6 +53,48 @@ def _panels(count: int) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
+def _over_mixture(
+    window: Window, count: int, weighted: Callable[[Array, Array, Array], Array]
+) -> tuple[Array, Array]:
+    """Return the sums of :func:`_expect` on each side, over all but the last two panels.
+
+    A mixture's quantiles leap from one peak to the next, so these panels lie on its own axis.
+    """
+    family, steps = supports.unwrap(window.base)
+    like, flipped = window.log_inside, supports.is_decreasing(steps)
+    below = jnp.where(flipped, window.log_above, window.log_below)
+    above = jnp.where(flipped, window.log_below, window.log_above)
+    axis = Window(window.terms, family, below, like, above, like - jnp.inf, like + jnp.inf)
+    logs = np.append(np.log(np.arange(count, 1, -1)), -_DEPTHS[:-2]) + math.log(0.5 / count)
+    fractions = jnp.asarray(logs, like.dtype).reshape((-1, 1) + (1,) * like.ndim)
+    edges = point(axis, fractions, np.array([False, True]).reshape((2,) + (1,) * like.ndim))[0]
+    middle, (first, last) = edges[0, 0], edges[-1]
+    inner = jnp.concatenate([edges[:, 0], edges[1:, 1], mixtures.knots(family, like)])
+    # Only the outermost edges move with the parameters, since the others cancel between panels.
+    inner = lax.stop_gradient(jnp.sort(inner, axis=0))
+    edges = jnp.where(inner <= first, first, jnp.where(inner >= last, last, inner))
+    spread = (-1,) + (1,) * like.ndim
+    nodes, weights = (
+        jnp.asarray(a, like.dtype).reshape(spread) for a in series.gauss_legendre(_NODES)
+    )
+
+    @jax.checkpoint
+    def add_panel(sums: Any, ends: Any) -> tuple[Any, None]:
+        width = ends[1] - ends[0]
+        x = ends[0] + width * nodes
+        position = bases.locate(family, x)
+        turn = bases.turn(position)
+        density = series.density(window.terms, jnp.where(flipped, -turn, turn))
+        weight = width * weights * jnp.exp(position.log_density - like) * density
+        part = weighted(supports.push(steps, x), density, weight).sum(0)
+        upper = (ends[1] > middle) ^ flipped
+        parts = jnp.stack([jnp.where(upper, 0, part), jnp.where(upper, part, 0)])
+        return (sums[0] + parts, sums[1] + weight.sum(0)), None
+
+    sides = jnp.zeros((2, *like.shape), like.dtype)
+    return lax.scan(add_panel, (sides, sides[0]), (edges[:-1], edges[1:]))[0]
+
+
 def _expect(
     window: Window, weighted: Callable[[Array, Array, Array], Array]
 ) -> tuple[Array, Array]:
@@ -63,7 +105,8 @@ def _expect(
     """
     like = window.log_inside
     # Two panels to a cycle: the entropy's f log f has kinks wherever f is nearly zero.
-    rule = [jnp.asarray(a, like.dtype) for a in _panels(max(len(window.terms), 32))]
+    count = max(len(window.terms), 32)
+    rule = [jnp.asarray(a, like.dtype) for a in _panels(count)]
     spread = (-1, 1) + (1,) * like.ndim
     upper = np.array([False, True]).reshape((2,) + (1,) * like.ndim)
 
@@ -77,7 +120,10 @@ def _expect(
         return (total + part, mass + weight.sum((0, 1)), last, part), None
 
     sides = jnp.zeros((2, *like.shape), like.dtype)
-    total, mass, before, last = lax.scan(add_panel, (sides, sides[0], sides, sides), rule)[0]
+    total, mass = sides, sides[0]
+    if mixtures.is_mixture(supports.unwrap(window.base)[0]):
+        (total, mass), rule = _over_mixture(window, count, weighted), [a[-2:] for a in rule]
+    total, mass, before, last = lax.scan(add_panel, (total, mass, sides, sides), rule)[0]
 
     # Under a power tail the last panels form a geometric series: sum it, or see it diverge.
     matters = jnp.abs(last) > jnp.finfo(like.dtype).eps * jnp.abs(total)

@@ -9,65 +9,33 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
-from scipy.special import expit, logit, ndtr, ndtri
+from scipy.special import logit
 
 from numpyro_fourier.density.bases import ClosedDistribution
+from numpyro_fourier.fits.shapes import SHAPES, Pair, sine_rule
 from numpyro_fourier.fits.supports import Support
 from numpyro_fourier.fits.warps import (
     OddsTransform,
+    PlateauTransform,
     SinhTransform,
     SkewTransform,
+    flattened,
+    plateau_log_slope,
     sinh_log_slope,
     sinh_unwarped,
     sinh_warped,
     skew_log_slope,
     skewed,
+    unflattened,
     unskewed,
 )
-
-Pair = tuple[np.ndarray, np.ndarray]
-
-
-def _normal(z: np.ndarray) -> Pair:
-    return ndtr(z), -0.5 * (z * z + np.log(2 * np.pi))
-
-
-def _logistic(z: np.ndarray) -> Pair:
-    size = np.abs(z)
-    return expit(z), -size - 2 * np.log1p(np.exp(-size))
-
-
-def _log_exponential(z: np.ndarray) -> Pair:
-    y = np.exp(np.minimum(z, 300.0))
-    return -np.expm1(-y), z - y
-
-
-class _Shape(NamedTuple):
-    """A standard distribution. ``slopes(z, cdf, log_density)`` differentiates its log density."""
-
-    evaluate: Callable[[np.ndarray], Pair]
-    slopes: Callable[..., tuple]
-    quantile: Callable[[np.ndarray], np.ndarray]
-    sd: float
-
-
-_SHAPES = {
-    "normal": _Shape(_normal, lambda z, cdf, log: (-z, -1.0), ndtri, 1.0),
-    "logistic": _Shape(
-        _logistic, lambda z, cdf, log: (1 - 2 * cdf, -2 * np.exp(log)), logit, np.pi / np.sqrt(3)
-    ),
-    "weibull": _Shape(
-        _log_exponential,
-        lambda z, cdf, log: (1 + log - z, log - z),
-        lambda q: np.log(-np.log1p(-q)),
-        np.pi / np.sqrt(6),
-    ),
-}
 
 # Each of location, log scale, skew and log tail weight has a hyperbolic secant prior of this
 # width. On a log scale that is the half-Cauchy, which keeps a scale off its boundary at zero.
 _PRIOR_WIDTHS = np.array([2.0, 1.0, 1.0, 1.0])
 _TYPICAL_TAIL = 0.5
+# The ratio of a plateau's width to that of its edges, at the centre of its prior.
+_TYPICAL_SHARPNESS = 50.0
 _STEP = 1e-4
 # An end of an interval takes the density at this share of its width, or of the mass, from the end.
 _SLIVER = 1e-4
@@ -101,14 +69,26 @@ class Frame:
     spread: float
     floor: float = 0.0
 
+    def wall(self, log_scale: Any) -> Any:
+        """A penalty on a relative scale below the floor. Its slope is -8 times itself."""
+        return (self.floor / self.spread * np.exp(-log_scale)) ** 8 if self.floor else 0 * log_scale
+
+
+class Derivatives(NamedTuple):
+    """Gradients (size, points) of a base's cdf and log density, and a weighted sum of Hessians."""
+
+    cdf: np.ndarray
+    log_density: np.ndarray
+    second: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Base:
     """A family of distributions for the link t, with ``size`` parameters.
 
-    The first is the location and the second the log scale. A third skews the distribution, and a
-    fourth makes that Johnson's sinh warp, with a log tail weight. With fewer than two, the family
-    is the uniform distribution of u, tilted if it has one.
+    The first is the location and the second the log scale. A third skews the distribution, or
+    sharpens a plateau's edges. A fourth makes the skew Johnson's sinh warp, with a log tail weight.
+    With fewer than two, the family is the uniform distribution of u, tilted if it has one.
     """
 
     shape: str
@@ -120,22 +100,24 @@ class Base:
     def name(self) -> str:
         if self.size < 2:
             return "tilted uniform" if self.size else "uniform"
-        if self.shape == "weibull":
-            return "Weibull"
-        link = {"positive": "log-", "interval": "logit-"}.get(self.support.kind, "")
-        return link + {3: "skew-", 4: "sinh-"}.get(self.size, "") + self.shape
+        if self.shape not in ("normal", "logistic"):
+            return self.shape.replace("weibull", "Weibull")
+        return self.support.prefix + {3: "skew-", 4: "sinh-"}.get(self.size, "") + self.shape
 
     def _natural(self, params: np.ndarray) -> tuple[Any, Any]:
         if self.size < 2:
             return (params[0] if self.size else 0.0), 1.0
-        scale = self.frame.spread * np.exp(params[1]) / _SHAPES[self.shape].sd
+        scale = self.frame.spread * np.exp(params[1]) / SHAPES[self.shape].sd
         return self.frame.centre + self.frame.spread * params[0], scale
 
     def _tail(self, params: np.ndarray) -> Any:
-        return _TYPICAL_TAIL * np.exp(params[3]) / _SHAPES[self.shape].sd
+        return _TYPICAL_TAIL * np.exp(params[3]) / SHAPES[self.shape].sd
 
     def _warp(self, z: np.ndarray, params: Any) -> Pair:
         """The standardised variable y as a function of the shape's own z, and log dy/dz."""
+        if self.shape == "plateau":
+            sharpness = _TYPICAL_SHARPNESS * np.exp(params[2])
+            return flattened(z, sharpness, np), plateau_log_slope(z, sharpness, np)
         skew = params[2]
         if self.size == 3:
             return skewed(z, skew, np), skew_log_slope(z, skew, np)
@@ -151,6 +133,9 @@ class Base:
         y = (t - self.frame.centre - self.frame.spread * params[0]) / scale
         if self.size == 2:
             return y, y, np.log(scale)
+        if self.shape == "plateau":
+            z = unflattened(y, _TYPICAL_SHARPNESS * np.exp(params[2]), np)
+            return y, z, np.log(scale) + self._warp(z, params)[1]
         if self.size == 3:
             z = unskewed(y, params[2], np)
             return y, z, np.log(scale) + skew_log_slope(z, params[2], np)
@@ -164,14 +149,24 @@ class Base:
             width = self.support.width
             return (t - self.support.low) / width, np.full(t.shape, -np.log(width))
         _, z, log_slope = self._unwarp(t, params)
-        cdf, log_density = _SHAPES[self.shape].evaluate(z)
-        return cdf, log_density - log_slope
+        return SHAPES[self.shape].cdf(z), SHAPES[self.shape].log_density(z) - log_slope
+
+    def cdf(self, t: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return self.evaluate(t, params)[0]
+
+    def log_density(self, t: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return self.evaluate(t, params)[1]
+
+    def rule(self, size: int, params: np.ndarray) -> Pair:
+        """About ``size`` nodes and weights that average over the base, its tails included."""
+        q, weights = sine_rule(size)
+        return self.quantiles(q, params), weights
 
     def quantiles(self, q: np.ndarray, params: np.ndarray) -> np.ndarray:
         if self.support.kind == "circle":
             return self.support.low + self.support.width * q
         loc, scale = self._natural(params)
-        z = _SHAPES[self.shape].quantile(q)
+        z = SHAPES[self.shape].quantile(q)
         return loc + scale * (self._warp(z, params)[0] if self.size > 2 else z)
 
     def link(self, u: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -183,8 +178,8 @@ class Base:
         t = np.where(u == support.low, min(first, logit(_SLIVER)), t)
         return np.where(u == support.high, max(last, -logit(_SLIVER)), t)
 
-    def derivatives(self, t: np.ndarray, params: np.ndarray) -> tuple[Pair, Pair]:
-        """First (size, points) and second (size, size, points) derivatives of ``evaluate``.
+    def derivatives(self, t: np.ndarray, params: np.ndarray, of_cdf: bool = True) -> Derivatives:
+        """Derivatives of ``evaluate``. Without ``of_cdf``, those of the cdf may be left as zero.
 
         z solves F = warp(z) - y = 0 and is differentiated implicitly. At fixed z the warp is
         gentle enough for differences, however sharp an edge it makes at fixed t.
@@ -193,7 +188,7 @@ class Base:
         f_1, m_1, m_z1 = np.zeros((3, size, len(t)))
         f_2, m_2 = np.zeros((2, size, size, len(t)))
         if size == 0:
-            return (f_1, f_2), (m_1, m_2)
+            return Derivatives(f_1, m_1, lambda *_: np.zeros((0, 0)))
         y, z, _ = self._unwarp(t, params)
         f_1[0] = 1.0
         if size > 1:
@@ -218,16 +213,17 @@ class Base:
         warp_z1 = m_1.copy()
         warp_z1[:2] = 0.0
         z_2 = -(f_2 + both_ways(warp_z1, z_1) + m_z * square)
-        cdf, log_density = _SHAPES[self.shape].evaluate(z)
-        slope, bend = _SHAPES[self.shape].slopes(z, cdf, log_density)
+        log_density = SHAPES[self.shape].log_density(z)
+        slope, bend = SHAPES[self.shape].slopes(z, log_density)
         density = np.exp(log_density)
         log_1 = (slope - m_z) * z_1 - m_1
         log_2 = (bend - m_zz) * square + (slope - m_z) * z_2 - both_ways(m_z1, z_1) - m_2
-        return (density * z_1, density * (slope * square + z_2)), (log_1, log_2)
+        cdf_2 = density * (slope * square + z_2)
+        return Derivatives(density * z_1, log_1, lambda a, b: cdf_2 @ a + log_2 @ b)
 
     @property
     def log_prior_odds(self) -> float:
-        """There are three warped families, and together they get about one plain one's weight."""
+        """The warped families together get about one plain one's weight."""
         return -1.0 if self.size > 2 else 0.0
 
     @property
@@ -240,8 +236,8 @@ class Base:
         z = params / widths
         value = np.sum(np.log(2 / (np.pi * widths)) - np.logaddexp(z, -z))
         gradient, curvature = -np.tanh(z) / widths, (1 - np.tanh(z) ** 2) / widths**2
-        if self.size > 1 and self.frame.floor:
-            wall = (self.frame.floor / self.frame.spread * np.exp(-params[1])) ** 8
+        if self.size > 1:
+            wall = self.frame.wall(params[1])
             value -= wall
             gradient[1] += 8 * wall
             curvature[1] += 64 * wall
@@ -258,54 +254,78 @@ class Base:
     def to_numpyro(self, params: np.ndarray) -> dist.Distribution:
         """The same distribution, of u. Python floats suit either of JAX's precisions."""
         support = self.support
-        loc, scale = (float(x) for x in self._natural(params))
+        if self.size == 0:
+            return dist.Uniform(support.low, support.high)
+        if support.kind == "real":
+            return self._of_link(params)
+        if support.kind == "half-line":
+            return self._on_half_line(params)
         stretch = transforms.AffineTransform(
             support.low, support.width, domain=constraints.unit_interval
         )
-        if self.size == 0:
-            return dist.Uniform(support.low, support.high)
         if self.size == 1:
-            tilt = OddsTransform(float(np.exp(loc)))
+            tilt = OddsTransform(float(np.exp(params[0])))
             return dist.TransformedDistribution(dist.Uniform(0.0, 1.0), [tilt, stretch])
-        if self.shape == "weibull":
+        t = self.link(np.array([support.low, support.high]), params)
+        at_ends = self.log_density(t, params) - support.log_jacobian(t)
+        squash = [transforms.SigmoidTransform(), stretch]
+        return ClosedDistribution(self._of_link(params), squash, *at_ends.tolist())
+
+    def _on_half_line(self, params: np.ndarray) -> dist.Distribution:
+        end, side = self.support.end, self.support.side
+        place = [transforms.AffineTransform(end, side, domain=constraints.positive)]
+        place = place if (end, side) != (0, 1) else []
+        loc, scale = (float(x) for x in self._natural(params))
+        if self.shape.endswith("weibull"):
             # Built from a logistic, unlike NumPyro's, it has a quantile function and exact tails.
-            size = transforms.AffineTransform(0.0, float(np.exp(loc)), domain=constraints.positive)
-            steps = [transforms.SoftplusTransform(), transforms.PowerTransform(scale), size]
-            return dist.TransformedDistribution(dist.Logistic(0.0, 1.0), steps)
-        family = dist.Normal if self.shape == "normal" else dist.Logistic
-        if self.size == 3:
-            warp = [SkewTransform(float(params[2])), transforms.AffineTransform(loc, scale)]
-            return dist.TransformedDistribution(family(0.0, 1.0), warp)
-        if self.size == 4:
-            tail = float(self._tail(params))
-            warp = [SinhTransform(float(params[2])), transforms.AffineTransform(loc, scale / tail)]
-            return dist.TransformedDistribution(family(0.0, tail), warp)
-        if support.kind == "real":
-            return family(loc, scale)
-        if support.kind == "interval":
-            squash = [transforms.SigmoidTransform(), stretch]
-            t = self.link(np.array([support.low, support.high]), params)
-            at_ends = self.evaluate(t, params)[1] - support.log_jacobian(t)
-            return ClosedDistribution(family(loc, scale), squash, *at_ends.tolist())
-        if self.shape == "normal":
+            size = float(np.exp(side * loc))
+            steps = [
+                transforms.SoftplusTransform(),
+                transforms.PowerTransform(scale),
+                transforms.AffineTransform(0.0, size, domain=constraints.positive),
+            ]
+            return dist.TransformedDistribution(dist.Logistic(0.0, 1.0), steps + place)
+        if (self.shape, self.size) == ("normal", 2) and not place:
             return dist.LogNormal(loc, scale)
-        return dist.TransformedDistribution(family(loc, scale), transforms.ExpTransform())
+        flip = [transforms.AffineTransform(0.0, side)] if side < 0 else []
+        steps = [*flip, transforms.ExpTransform(), *place]
+        return dist.TransformedDistribution(self._of_link(params), steps)
+
+    def _of_link(self, params: np.ndarray) -> dist.Distribution:
+        """The distribution of t."""
+        loc, scale = (float(x) for x in self._natural(params))
+        family = dist.Normal if self.shape == "normal" else dist.Logistic
+        if self.size == 2:
+            return family(loc, scale)
+        warp: transforms.Transform = SkewTransform(float(params[2]))
+        width = 1.0
+        if self.shape == "plateau":
+            warp = PlateauTransform(float(_TYPICAL_SHARPNESS * np.exp(params[2])))
+        elif self.size == 4:
+            warp, width = SinhTransform(float(params[2])), float(self._tail(params))
+        steps = [warp, transforms.AffineTransform(loc, scale / width)]
+        return dist.TransformedDistribution(family(0.0, width), steps)
 
 
 _FAMILIES = {
-    "real": [("normal", 2), ("logistic", 2), ("logistic", 3), ("normal", 4), ("logistic", 4)],
-    "positive": [("normal", 2), ("logistic", 2), ("weibull", 2)],
+    "real": [
+        *[("normal", 2), ("logistic", 2), ("logistic", 3), ("plateau", 3)],
+        *[("normal", 4), ("logistic", 4)],
+    ],
+    "half-line": [("normal", 2), ("logistic", 2), ("weibull", 2)],
     "interval": [("logistic", 0), ("logistic", 1), ("normal", 2), ("logistic", 2)],
     "circle": [("logistic", 0)],
 }
 # Noise hides fine differences between tails, and a prior needs moments for its posterior means.
 _PRIOR_FAMILIES = _FAMILIES | {
     "real": [("normal", 2), ("logistic", 3), ("normal", 4)],
-    "positive": [("normal", 2), ("weibull", 2)],
+    "half-line": [("normal", 2), ("weibull", 2)],
 }
 
 
 def candidate_bases(support: Support, frame: Frame, max_size: int, latent: bool) -> list[Base]:
     """Every family for this support with at most ``max_size`` parameters."""
     families = (_PRIOR_FAMILIES if latent else _FAMILIES)[support.kind]
+    if support.side < 0:
+        families = [(shape.replace("weibull", "mirrored weibull"), n) for shape, n in families]
     return [Base(shape, size, support, frame) for shape, size in families if size <= max_size]

@@ -6,12 +6,13 @@ import numpy as np
 
 from numpyro_fourier.fits import inputs, samples
 from numpyro_fourier.fits.bases import Frame, candidate_bases
+from numpyro_fourier.fits.growth import mixture_starts
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.selection import (
     MAX_CHOSEN_FREQS,
-    fit_base,
+    fit_bases,
     most_central,
     polish,
     promising_starts,
@@ -22,6 +23,8 @@ from numpyro_fourier.fits.threads import one_blas_thread
 
 # Fewer distinct values than this cannot inform a skew and a tail weight.
 _MIN_FOR_SHAPE = 15
+# A mixture has at most one component for this many distinct values.
+_VALUES_PER_COMPONENT = 8
 # Even Cauchy data leave a gap this many times their extent only once in 10,000 samples.
 _STRAY_GAP = 1e4
 # The frame is no wider than this many times the core of the data, however far an outlier lies.
@@ -137,10 +140,10 @@ def _select(
             max_freqs = int(min(MAX_CHOSEN_FREQS, support.width / step))
     else:
         data = samples.as_points(t, counts, centre, core)
-    starts = promising_starts(
-        fit_base(data, base, [(centre, core), (mean, sd)], point_mass=False)
-        for base in candidate_bases(support, frame, max_size, latent=False)
-    )
+    bases = candidate_bases(support, frame, max_size, latent=False)
+    plain = fit_bases(data, bases, [(centre, core), (mean, sd)], point_mass=False)
+    most = len(values) // _VALUES_PER_COMPONENT
+    starts = promising_starts(plain) + mixture_starts(data, plain, t, counts, most)
     fits = most_central(search(data, starts, num_freqs, smoothness, max(max_freqs, 2)))
     return [polish(data, fits[0]), *fits[1:]]
 

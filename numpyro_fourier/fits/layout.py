@@ -21,6 +21,7 @@ class Layout:
     frame: Frame
     edges: np.ndarray
     anchors: np.ndarray
+    weights: np.ndarray
     guesses: list[tuple[float, float]]
 
 
@@ -145,7 +146,7 @@ def survey(
         return None
     if support.kind == "circle":
         edges = np.linspace(support.low, support.high, 49)
-        return Layout(Frame(0.0, support.width / 4), edges, anchors, [(0.0, 1.0)])
+        return Layout(Frame(0.0, support.width / 4), edges, anchors, weights, [(0.0, 1.0)])
 
     points, counts = anchors[known], weights[known]
     quantiles = weighted_quantile(points, counts, np.linspace(0, 1, 21))
@@ -156,7 +157,8 @@ def survey(
     mean = np.average(points, weights=counts)
     sd = np.sqrt(np.average((points - mean) ** 2, weights=counts))
     edges = _mesh(centre, spread, quantiles, support)
-    return Layout(Frame(centre, spread), edges, anchors, [(centre, spread), (mean, sd or spread)])
+    guesses = [(centre, spread), (mean, sd or spread)]
+    return Layout(Frame(centre, spread), edges, anchors, weights, guesses)
 
 
 def _mesh(centre: float, spread: float, quantiles: np.ndarray, support: Support) -> np.ndarray:

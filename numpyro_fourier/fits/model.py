@@ -67,6 +67,10 @@ class Model:
         series, flat = self.series, t.ravel()
         result = np.empty(flat.shape)
         for start in range(0, len(flat), _BLOCK):
+            if not self.num_freqs:
+                part = flat[start : start + _BLOCK]
+                result[start : start + _BLOCK] = self.base.log_density(part, self.params)
+                continue
             cdf, log_base = self.base.evaluate(flat[start : start + _BLOCK], self.params)
             amplitude = _horner(series, _phase(cdf))
             power = np.maximum(amplitude.real**2 + amplitude.imag**2, 1e-300)
@@ -75,7 +79,7 @@ class Model:
 
     def cdf(self, t: np.ndarray) -> np.ndarray:
         """The cdf of the link t, to an absolute accuracy near 1e-16."""
-        v = self.base.evaluate(t, self.params)[0]
+        v = self.base.cdf(t, self.params)
         series, n = self.series, np.arange(1, self.num_freqs + 1)
         lags = np.correlate(series, series, "full")[self.num_freqs :]
         terms = np.append(0.0, 1j * lags[1:] / (np.pi * n * lags[0].real))
@@ -120,9 +124,8 @@ class Expansion:
     def __init__(self, model: Model, t: np.ndarray) -> None:
         self.model = model
         base, n = model.base, model.num_freqs
-        cdf = base.evaluate(t, model.params)[0]
         powers = np.empty((n + 1, len(t)), complex)
-        powers[0], z = 1.0, _phase(cdf)
+        powers[0], z = 1.0, _phase(base.cdf(t, model.params)) if n else 1.0
         for k in range(n):
             np.multiply(powers[k], z, out=powers[k + 1])
         series = model.series
@@ -135,7 +138,7 @@ class Expansion:
         self.ratios = powers * inverse
         self.slope = slope * inverse
         self.bend = bend * inverse - self.slope**2
-        (self.cdf_1, self.cdf_2), (self.log_1, self.log_2) = base.derivatives(t, model.params)
+        self.cdf_1, self.log_1, self.base_hessian = base.derivatives(t, model.params, n > 0)
         self.pairs = np.concatenate([model.coefs.real, model.coefs.imag])
 
     def scores(self) -> np.ndarray:
@@ -161,7 +164,8 @@ class Expansion:
             prob = model.point_mass_prob
             hessian[-1, -1] = -weights.sum() * prob * (1 - prob)
             weights = weights[:-1]
-        ratios = self.ratios[1:]
+        ratios, inner = self.ratios[1:], slice(2 * n, size)
+        hessian[inner, inner] = self.base_hessian(2 * weights * self.slope.real, weights)
         if n:
             # The entry for a_j and a_k depends on j + k alone, so 2N sums give all of them.
             sums = ratios @ (weights * self.ratios[[0, n]]).T
@@ -169,13 +173,9 @@ class Expansion:
             block = np.block([[-hankel.real, hankel.imag], [hankel.imag, hankel.real]])
             norm = np.eye(2 * n) - 2 / self.norm * np.outer(self.pairs, self.pairs)
             hessian[: 2 * n, : 2 * n] = block - 2 * weights.sum() / self.norm * norm
-        moved = (weights * self.cdf_1).T
-        cross = self.rates[1:, None] * (ratios @ moved) - ratios @ (self.slope[:, None] * moved)
-        hessian[: 2 * n, 2 * n : size] = 2 * np.vstack([cross.real, -cross.imag])
-        hessian[2 * n : size, : 2 * n] = hessian[: 2 * n, 2 * n : size].T
-        hessian[2 * n : size, 2 * n : size] = (
-            2 * (moved.T * self.bend.real) @ self.cdf_1.T
-            + self.cdf_2 @ (2 * weights * self.slope.real)
-            + self.log_2 @ weights
-        )
+            moved = (weights * self.cdf_1).T
+            cross = self.rates[1:, None] * (ratios @ moved) - (ratios * self.slope) @ moved
+            hessian[: 2 * n, inner] = 2 * np.vstack([cross.real, -cross.imag])
+            hessian[inner, : 2 * n] = hessian[: 2 * n, inner].T
+            hessian[inner, inner] += 2 * (moved.T * self.bend.real) @ self.cdf_1.T
         return hessian

@@ -10,10 +10,18 @@ import numpy as np
 from numpyro_fourier.fits.model import Expansion, Model
 
 Derivatives = tuple[np.ndarray, np.ndarray]
+# Ratios of likelihoods stop at the exponential of this, so that they and their sums are finite.
+_MAX_LOG_RATIO = 600.0
 
 
 class Observations(Protocol):
     """A log-likelihood on the link scale, up to a constant, with its gradient and Hessian."""
+
+    @property
+    def nodes(self) -> np.ndarray: ...
+
+    @property
+    def weights(self) -> np.ndarray: ...
 
     def log_likelihood(self, model: Model) -> float: ...
 
@@ -21,6 +29,16 @@ class Observations(Protocol):
 
     def information(self, model: Model) -> np.ndarray:
         """Fisher information: zero for a move of the parameters that leaves the density alone."""
+
+    def tabulate(self, log_densities: np.ndarray) -> np.ndarray:
+        """From rival densities at the nodes, a row each, to what ``ratios`` needs of them."""
+
+    def ratios(self, model: Model, table: np.ndarray) -> np.ndarray:
+        """Each row's likelihood with a rival in place of the model's density, over its own."""
+
+
+def _exp(log_ratios: np.ndarray) -> np.ndarray:
+    return np.exp(np.clip(log_ratios, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
 
 
 class _Scores(NamedTuple):
@@ -49,11 +67,9 @@ class _Integrated(ABC):
 
 def _expected_information(model: Model) -> np.ndarray:
     """The Fisher information in one exact observation."""
-    size = 8 * model.num_freqs + 128
-    # A sine spacing reaches into the tails, which say most about the base.
-    angles = np.pi * (np.arange(size) + 0.5) / size
-    expansion = Expansion(model, model.base.quantiles(np.sin(angles / 2) ** 2, model.params))
-    masses, scores = np.sin(angles) * np.abs(expansion.amplitude) ** 2, expansion.scores()
+    nodes, weights = model.base.rule(8 * model.num_freqs + 128, model.params)
+    expansion = Expansion(model, nodes)
+    masses, scores = weights * np.abs(expansion.amplitude) ** 2, expansion.scores()
     return (scores * masses) @ scores.T / masses.sum()
 
 
@@ -73,6 +89,12 @@ class Points:
 
     def information(self, model: Model) -> np.ndarray:
         return self.weights.sum() * _expected_information(model)
+
+    def tabulate(self, log_densities: np.ndarray) -> np.ndarray:
+        return log_densities
+
+    def ratios(self, model: Model, table: np.ndarray) -> np.ndarray:
+        return _exp(table - model.log_density(self.nodes))
 
 
 @dataclass(frozen=True)
@@ -115,6 +137,12 @@ class Cells(_Integrated):
         # As if unrounded, since the empty cells are informative too, and have no rows.
         return self.weights.sum() * _expected_information(model)
 
+    def tabulate(self, log_densities: np.ndarray) -> np.ndarray:
+        return np.logaddexp.reduceat(log_densities + self.log_rule, self._first, axis=1)
+
+    def ratios(self, model: Model, table: np.ndarray) -> np.ndarray:
+        return _exp(table - self._quadrature(model)[0])
+
 
 @dataclass(frozen=True)
 class Kernel(_Integrated):
@@ -153,3 +181,12 @@ class Kernel(_Integrated):
         # The rows' scores miss what is learned from an absence of rows: the second term.
         surplus = np.maximum(-node_weights, 0.0) / 2
         return (rows * np.maximum(self.weights, 0.0)) @ rows.T + (nodes * surplus) @ nodes.T
+
+    def tabulate(self, log_densities: np.ndarray) -> np.ndarray:
+        densities = np.where(log_densities > -100, np.exp(log_densities), 0.0)
+        table = densities @ self.matrix[:, : len(self.nodes)].T
+        return table / table[:, -1:]
+
+    def ratios(self, model: Model, table: np.ndarray) -> np.ndarray:
+        prob = model.point_mass_prob
+        return ((1 - prob) * table + prob * self.matrix[:, -1]) / self._marginals(model)[1]

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 
 from numpyro_fourier.fits import inputs
 from numpyro_fourier.fits.bases import candidate_bases
+from numpyro_fourier.fits.growth import mixture_starts
 from numpyro_fourier.fits.layout import Layout, locate, stable_range, survey
 from numpyro_fourier.fits.likelihood import Likelihood
 from numpyro_fourier.fits.marginals import Rows, build_kernel, distinct_rows
@@ -18,7 +19,7 @@ from numpyro_fourier.fits.posterior import Posterior
 from numpyro_fourier.fits.quadrature import refine_mesh
 from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.rowwise import check_rowwise
-from numpyro_fourier.fits.selection import fit_base, polish, promising_starts, search
+from numpyro_fourier.fits.selection import fit_bases, polish, promising_starts, search
 from numpyro_fourier.fits.supports import Support, parse_support
 from numpyro_fourier.fits.threads import one_blas_thread
 
@@ -255,6 +256,10 @@ def _select(
     with_mass = rows.point_mass_at is not None
     bases = candidate_bases(support, frame, 4 if counts.sum() >= 15 else 2, latent=True)
 
+    order = np.argsort(layout.anchors)[: np.isfinite(layout.anchors).sum()]
+    anchors = layout.anchors[order], layout.weights[order]
+    most = int(counts.sum() // 8)
+
     def outgrown(models: list[Model]) -> np.ndarray | None:
         if all(len(refine_mesh(m.log_density, edges, 2e-3)) == len(edges) for m in models):
             return None
@@ -265,7 +270,8 @@ def _select(
 
     for attempt in range(_MAX_MESHES):
         kernel = build_kernel(rows, counts, edges, frame, None)
-        starts = promising_starts(fit_base(kernel, b, layout.guesses, with_mass) for b in bases)
+        plain = fit_bases(kernel, bases, layout.guesses, with_mass)
+        starts = promising_starts(plain) + mixture_starts(kernel, plain, *anchors, most)
         finer = outgrown(starts) if attempt < 2 else None
         if finer is None:
             fits = search(kernel, starts, num_freqs, smoothness)

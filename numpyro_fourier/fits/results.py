@@ -96,8 +96,9 @@ class Fit:
         t = model.quantiles(np.linspace(0.02, 0.98, 49))
         u = support.unlink(t)
         gap = np.spacing(np.abs(u).astype(dtype)).astype(np.float64)
-        if support.kind == "positive":
-            gap *= np.maximum(np.abs(t), 1.0)  # log u is rounded too
+        if support.kind == "half-line":
+            # The log of the distance from the end is rounded too.
+            gap = np.maximum(gap, np.spacing(np.abs(u - support.end).astype(dtype)) * np.abs(t))
         moved = support.link(u - gap * np.sign(u - np.median(u)))
         change = np.abs(model.log_density(moved) - model.log_density(t))
         in_range = np.finfo(dtype).tiny ** 0.9 < np.abs(u).max() < np.finfo(dtype).max ** 0.9

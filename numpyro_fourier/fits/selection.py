@@ -1,11 +1,11 @@
 """The search for the base, number of frequencies and smoothness with the most evidence."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from numpyro_fourier.fits.bases import Base
+from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Observations
 from numpyro_fourier.fits.optimum import Optimum, log_posterior, maximise
@@ -97,23 +97,25 @@ class _Path:
                     self._fit(size, level + half, self.fits[size, level].model)
 
 
-def fit_base(
-    data: Observations, base: Base, guesses: Iterable[tuple[float, float]], point_mass: bool
-) -> Optimum | None:
-    """Fit the base alone, from the best of some guesses at its location and size."""
-    starts = [
-        Model(base, base.start(*guess), np.zeros(0, complex), np.zeros(int(point_mass)))
-        for guess in guesses
-    ]
-    start = max(starts, key=lambda model: log_posterior(data, model, 0.0))
-    return maximise(data, start, 0.0, max_steps=100)
+def fit_bases(
+    data: Observations, bases: list[Base], guesses: list[tuple[float, float]], point_mass: bool
+) -> list[Optimum]:
+    """Fit each base alone, from the best of some guesses at its location and size."""
+    fits = []
+    for base in bases:
+        starts = [
+            Model(base, base.start(*guess), np.zeros(0, complex), np.zeros(int(point_mass)))
+            for guess in guesses
+        ]
+        start = max(starts, key=lambda model: log_posterior(data, model, 0.0))
+        fits.append(maximise(data, start, 0.0, max_steps=100))
+    return [fit for fit in fits if fit]
 
 
-def promising_starts(fits: Iterable[Optimum | None]) -> list[Model]:
+def promising_starts(fits: list[Optimum]) -> list[Model]:
     """Leave out a base whose skew and tails do not pay for themselves even with no series."""
-    found = [fit for fit in fits if fit]
-    plain = max((f.log_evidence for f in found if f.model.base.size <= 2), default=-np.inf)
-    return [f.model for f in found if f.model.base.size <= 2 or f.log_evidence > plain - 2]
+    plain = max((f.log_evidence for f in fits if f.model.base.size <= 2), default=-np.inf)
+    return [f.model for f in fits if f.model.base.size <= 2 or f.log_evidence > plain - 2]
 
 
 def search(
@@ -130,12 +132,14 @@ def search(
     else:
         sizes = [size for size in _SIZES if size < num_freqs] + [num_freqs]
 
-    alive = paths
-    for size in sizes:
-        for path in alive:
-            path.climb(size)
-        if size < sizes[-1]:
-            alive = _survivors(alive, size, sizes[-1], num_freqs is not None)
+    # A mixture's early lead says nothing of what a longer series could do for a plain base.
+    for mixed in (False, True):
+        alive = [path for path in paths if isinstance(path.start.base, Mixture) == mixed]
+        for size in sizes:
+            for path in alive:
+                path.climb(size)
+            if size < sizes[-1]:
+                alive = _survivors(alive, size, sizes[-1], num_freqs is not None)
 
     if not any(path.evidence(num_freqs) > -np.inf for path in paths):
         raise RuntimeError(
@@ -160,7 +164,10 @@ def most_central(fits: list[Optimum]) -> list[Optimum]:
     close = [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _HOPELESS]
     leader = fits[0].model
     size = 8 * max(fit.model.num_freqs for fit in close) + 128
-    t = leader.base.quantiles((np.arange(size) + 0.5) / size, leader.params)
+    # Nodes for each kind of base, since a mixture may have a peak that the others lack.
+    kinds = {fit.model.base: fit.model.params for fit in reversed(close)}
+    t = np.unique(np.concatenate([base.rule(size, params)[0] for base, params in kinds.items()]))
+    t = np.append(t[: -1 : max(len(kinds) // 2, 1)], t[-1])
     reach = (t[-1] - t[0]) * np.geomspace(0.005, 100, 100)
     t = np.concatenate([t[0] - reach[::-1], t, t[-1] + reach])
     t = np.clip(t, *leader.base.support.link_range)

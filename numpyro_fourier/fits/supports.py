@@ -15,7 +15,11 @@ LINK_LIMIT = 700.0
 
 @dataclass(frozen=True)
 class Support:
-    """Where a variable u lives. Its link t is u, log u, the logit of u, or u wrapped."""
+    """Where a variable u lives.
+
+    Its link t rises with u. It is u itself, the log distance from a half-line's end (negated if
+    that is the upper end), the logit of u in an interval, or u wrapped onto a circle.
+    """
 
     kind: str
     low: float = -np.inf
@@ -24,6 +28,21 @@ class Support:
     @property
     def width(self) -> float:
         return self.high - self.low
+
+    @property
+    def side(self) -> float:
+        """-1 for a half-line that runs down from its end, and otherwise 1."""
+        return -1.0 if self.kind == "half-line" and self.low == -np.inf else 1.0
+
+    @property
+    def end(self) -> float:
+        """A half-line's finite end."""
+        return self.low if self.side > 0 else self.high
+
+    @property
+    def prefix(self) -> str:
+        """What the link adds to the name of a distribution."""
+        return {"half-line": "log-", "interval": "logit-"}.get(self.kind, "")
 
     @property
     def link_range(self) -> tuple[float, float]:
@@ -39,24 +58,25 @@ class Support:
             return self.low + np.mod(u - self.low, self.width)
         u = np.clip(u, self.low, self.high)
         with np.errstate(divide="ignore"):
-            t = np.log(u - self.low)
+            t = self.side * np.log(np.abs(u - self.end))
             if self.kind == "interval":
                 t = t - np.log(self.high - u)
         return np.clip(t, -LINK_LIMIT, LINK_LIMIT)
 
     def unlink(self, t: np.ndarray) -> np.ndarray:
         """Map t to u, never onto an end, where a likelihood may be undefined."""
-        if self.kind == "positive":
-            return np.exp(t)
-        if self.kind == "interval":
+        if self.kind in ("real", "circle"):
+            return t
+        if self.kind == "half-line":
+            u = self.end + self.side * np.exp(self.side * t)
+        else:
             u = self.low + self.width * expit(t)
-            return np.clip(u, np.nextafter(self.low, np.inf), np.nextafter(self.high, -np.inf))
-        return t
+        return np.clip(u, np.nextafter(self.low, np.inf), np.nextafter(self.high, -np.inf))
 
     def log_jacobian(self, t: np.ndarray) -> np.ndarray:
         """log du/dt."""
-        if self.kind == "positive":
-            return t
+        if self.kind == "half-line":
+            return self.side * t
         if self.kind == "interval":
             return np.log(self.width) + log_expit(t) + log_expit(-t)
         return np.zeros_like(t)
@@ -64,7 +84,7 @@ class Support:
     def contains(self, u: np.ndarray) -> np.ndarray:
         if self.kind == "interval":
             return (u >= self.low) & (u <= self.high)
-        return np.isfinite(u) & ((u > 0) | (self.kind != "positive"))
+        return np.isfinite(u) & (((u > self.low) & (u < self.high)) | (self.kind == "circle"))
 
     def check(self, data: np.ndarray, used: np.ndarray) -> None:
         """Refuse data outside the support, in the rows that are used."""
@@ -72,11 +92,12 @@ class Support:
         if not outside.any():
             return
         problem = f"`data` is outside the support at {first_row(outside)}: {data[outside][0]:.10g}"
-        if self.kind == "positive":
-            raise ValueError(
-                f"{problem} is not positive. Use support='real', or support=(0, high), "
-                "which includes zero."
-            )
+        if self.kind == "half-line":
+            relation = f"{'above' if self.side > 0 else 'below'} {self.end:.10g}"
+            fix = "Widen `support`, or use support='real'."
+            if data[outside][0] == self.end:
+                fix = f"A half-line excludes its end: pass point_mass_at={self.end:.10g}. {fix}"
+            raise ValueError(f"{problem} is not {'positive' if self.low == 0 else relation}. {fix}")
         raise ValueError(
             f"{problem} is not in [{self.low:.10g}, {self.high:.10g}]. "
             "Widen `support` or remove the row."
@@ -110,9 +131,4 @@ def parse_support(support: Any, period: float | None) -> Support:
         raise ValueError(f"`support` must be (low, high) with low < high; got ({low}, {high}).")
     if np.isfinite(high - low):
         return Support("interval", low, high)
-    if high == np.inf and low in (0.0, -np.inf):
-        return Support("positive" if low == 0 else "real", low, high)
-    raise ValueError(
-        f"`support` ({low}, {high}) is a half-line that does not start at 0. "
-        "Shift or negate the variable so that it is positive, and use support='positive'."
-    )
+    return Support("real" if low == -high else "half-line", low, high)

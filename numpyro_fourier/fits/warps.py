@@ -60,6 +60,54 @@ def skew_log_slope(x: Any, skew: Any, xp: Any) -> Any:
     return sinh_log_slope(angle, skew, xp) - _log_cosh(angle, xp)
 
 
+def _halves(x: Any, sharpness: Any, xp: Any) -> tuple[Any, Any]:
+    """The sharpness, divided in the ratio exp(x). Neither part is quite zero."""
+    return tuple(sharpness / (1 + xp.exp(xp.clip(side * x, -30, 30))) for side in (-1, 1))
+
+
+def _plateau_width(sharpness: Any, xp: Any) -> Any:
+    """The plateau's standard deviation, in units of the logistic's."""
+    return xp.sqrt(1 + (sharpness / (2 * math.pi)) ** 2)
+
+
+def flattened(x: Any, sharpness: Any, xp: Any) -> Any:
+    below, above = _halves(x, sharpness, xp)
+    edges = xp.log(xp.expm1(-below) / xp.expm1(-above) * (above / below))
+    return (x + sharpness * xp.tanh(x / 2) / 2 + edges) / _plateau_width(sharpness, xp)
+
+
+def unflattened(y: Any, sharpness: Any, xp: Any) -> Any:
+    # By symmetry, work on the lower side, where the cdf keeps its digits.
+    low = xp.where(y > 0, -y, y) * _plateau_width(sharpness, xp)
+    s = low + sharpness / 2 + xp.log(-xp.expm1(-sharpness)) - xp.logaddexp(0, low - sharpness / 2)
+    near = xp.maximum(s, -40)
+    log_cdf = xp.log(xp.logaddexp(0, near) / sharpness) + (s - near)
+    x = log_cdf - xp.log1p(-xp.exp(log_cdf))
+    return xp.where(y > 0, -x, x)
+
+
+def plateau_log_slope(x: Any, sharpness: Any, xp: Any) -> Any:
+    below, above = _halves(x, sharpness, xp)
+    terms = -1 / xp.expm1(-below) - 1 / xp.expm1(-above) - 1
+    return xp.log(below * terms * above / sharpness / _plateau_width(sharpness, xp))
+
+
+class PlateauTransform(_Warp):
+    """Turns a logistic variable into its sum with a uniform one, ``parameter`` times as wide.
+
+    The result keeps the logistic's variance, and has a flat top between two soft edges.
+    """
+
+    def __call__(self, x: Any) -> jax.Array:
+        return flattened(x, self.parameter, jnp)
+
+    def _inverse(self, y: Any) -> jax.Array:
+        return unflattened(y, self.parameter, jnp)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> jax.Array:
+        return plateau_log_slope(x, self.parameter, jnp)
+
+
 class SinhTransform(_Warp):
     """y = (sinh(x + skew) - sinh(skew)) / cosh(skew), which has slope 1 at the origin."""
 

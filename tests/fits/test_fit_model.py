@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from numpyro_fourier.fits.bases import Frame, candidate_bases
+from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Kernel, Points
 from numpyro_fourier.fits.samples import as_cells
@@ -12,8 +13,11 @@ from numpyro_fourier.fits.supports import parse_support
 
 BASES = [
     base
-    for support in ("real", "positive", (-2, 3), "circle")
+    for support in ("real", "positive", (-np.inf, 2), (-2, 3), "circle")
     for base in candidate_bases(parse_support(support, None), Frame(0.3, 1.4), 4, latent=False)
+] + [
+    Mixture(shape, 9, parse_support(support, None), Frame(0.3, 1.4))
+    for shape, support in [("normal", "real"), ("logistic", (1, np.inf)), ("normal", (-2, 3))]
 ]
 each_base = pytest.mark.parametrize("base", BASES, ids=lambda b: f"{b.support.kind} {b.name}")
 
@@ -32,7 +36,8 @@ def test_derivatives_match_differences(base, kind):
     if kind == "points":
         data = Points(t, rng.random(12))
     elif kind == "cells":
-        data = as_cells(base.support.unlink(t), 1 + rng.random(12), 0.01, base.support)
+        u = base.support.unlink(t)
+        data = as_cells(u, 1 + rng.random(12), min(0.01, np.diff(u).min() / 20), base.support)
     else:
         data = Kernel(t, 1 + rng.random((5, 13)), np.array([1.0, 2.0, 1.0, 3.0, -7.0]))
     gradient, hessian = data.derivatives(model)
