@@ -12,30 +12,21 @@ from numpyro.distributions import constraints, transforms
 from scipy.special import logit
 
 from numpyro_fourier.density.bases import ClosedDistribution
+from numpyro_fourier.fits import warps
 from numpyro_fourier.fits.shapes import SHAPES, Pair, sine_rule
 from numpyro_fourier.fits.supports import Support
-from numpyro_fourier.fits.warps import (
-    OddsTransform,
-    PlateauTransform,
-    SinhTransform,
-    SkewTransform,
-    flattened,
-    plateau_log_slope,
-    sinh_log_slope,
-    sinh_unwarped,
-    sinh_warped,
-    skew_log_slope,
-    skewed,
-    unflattened,
-    unskewed,
-)
 
 # Each of location, log scale, skew and log tail weight has a hyperbolic secant prior of this
 # width. On a log scale that is the half-Cauchy, which keeps a scale off its boundary at zero.
 _PRIOR_WIDTHS = np.array([2.0, 1.0, 1.0, 1.0])
 _TYPICAL_TAIL = 0.5
-# The ratio of a plateau's width to that of its edges, at the centre of its prior.
+# The ratio of a distribution's width to that of its edges, at the centre of its prior.
 _TYPICAL_SHARPNESS = 50.0
+_EDGED: dict[str, type[warps.RealWarp]] = {
+    "plateau": warps.PlateauTransform,
+    "edge": warps.EdgeTransform,
+    "mirrored edge": warps.MirroredEdgeTransform,
+}
 _STEP = 1e-4
 # An end of an interval takes the density at this share of its width, or of the mass, from the end.
 _SLIVER = 1e-4
@@ -87,7 +78,7 @@ class Base:
     """A family of distributions for the link t, with ``size`` parameters.
 
     The first is the location and the second the log scale. A third skews the distribution, or
-    sharpens a plateau's edges. A fourth makes the skew Johnson's sinh warp, with a log tail weight.
+    sharpens its edges. A fourth makes the skew Johnson's sinh warp, with a log tail weight.
     With fewer than two, the family is the uniform distribution of u, tilted if it has one.
     """
 
@@ -113,16 +104,23 @@ class Base:
     def _tail(self, params: np.ndarray) -> Any:
         return _TYPICAL_TAIL * np.exp(params[3]) / SHAPES[self.shape].sd
 
+    @property
+    def has_edges(self) -> bool:
+        return self.shape in _EDGED
+
+    def _warping(self, params: Any) -> tuple[type[warps.RealWarp], Any, Any]:
+        """The warp, its parameter, and the scale of the variable to which it is applied."""
+        if self.has_edges:
+            return _EDGED[self.shape], _TYPICAL_SHARPNESS * np.exp(params[2]), 1.0
+        if self.size == 3:
+            return warps.SkewTransform, params[2], 1.0
+        return warps.SinhTransform, params[2], self._tail(params)
+
     def _warp(self, z: np.ndarray, params: Any) -> Pair:
         """The standardised variable y as a function of the shape's own z, and log dy/dz."""
-        if self.shape == "plateau":
-            sharpness = _TYPICAL_SHARPNESS * np.exp(params[2])
-            return flattened(z, sharpness, np), plateau_log_slope(z, sharpness, np)
-        skew = params[2]
-        if self.size == 3:
-            return skewed(z, skew, np), skew_log_slope(z, skew, np)
-        tail = self._tail(params)
-        return sinh_warped(tail * z, skew, np) / tail, sinh_log_slope(tail * z, skew, np)
+        warp, parameter, width = self._warping(params)
+        forward, _, log_slope = warp.formulas
+        return forward(width * z, parameter, np) / width, log_slope(width * z, parameter, np)
 
     def _unwarp(self, t: np.ndarray, params: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         """y, z and log dt/dz."""
@@ -133,15 +131,10 @@ class Base:
         y = (t - self.frame.centre - self.frame.spread * params[0]) / scale
         if self.size == 2:
             return y, y, np.log(scale)
-        if self.shape == "plateau":
-            z = unflattened(y, _TYPICAL_SHARPNESS * np.exp(params[2]), np)
-            return y, z, np.log(scale) + self._warp(z, params)[1]
-        if self.size == 3:
-            z = unskewed(y, params[2], np)
-            return y, z, np.log(scale) + skew_log_slope(z, params[2], np)
-        tail = self._tail(params)
-        x = sinh_unwarped(tail * y, params[2], np)
-        return y, x / tail, np.log(scale) + sinh_log_slope(x, params[2], np)
+        warp, parameter, width = self._warping(params)
+        _, inverse, log_slope = warp.formulas
+        x = inverse(width * y, parameter, np)
+        return y, x / width, np.log(scale) + log_slope(x, parameter, np)
 
     def evaluate(self, t: np.ndarray, params: np.ndarray) -> Pair:
         """The cdf and the log density of t."""
@@ -223,8 +216,11 @@ class Base:
 
     @property
     def log_prior_odds(self) -> float:
-        """The warped families together get about one plain one's weight."""
-        return -1.0 if self.size > 2 else 0.0
+        """The warped families together get about one plain one's weight.
+
+        An edge gets less, since a false one gives next to no probability to what lies beyond it.
+        """
+        return -2.5 if self.has_edges else -1.0 if self.size > 2 else 0.0
 
     @property
     def prior_precision(self) -> np.ndarray:
@@ -264,7 +260,7 @@ class Base:
             support.low, support.width, domain=constraints.unit_interval
         )
         if self.size == 1:
-            tilt = OddsTransform(float(np.exp(params[0])))
+            tilt = warps.OddsTransform(float(np.exp(params[0])))
             return dist.TransformedDistribution(dist.Uniform(0.0, 1.0), [tilt, stretch])
         t = self.link(np.array([support.low, support.high]), params)
         at_ends = self.log_density(t, params) - support.log_jacobian(t)
@@ -297,20 +293,15 @@ class Base:
         family = dist.Normal if self.shape == "normal" else dist.Logistic
         if self.size == 2:
             return family(loc, scale)
-        warp: transforms.Transform = SkewTransform(float(params[2]))
-        width = 1.0
-        if self.shape == "plateau":
-            warp = PlateauTransform(float(_TYPICAL_SHARPNESS * np.exp(params[2])))
-        elif self.size == 4:
-            warp, width = SinhTransform(float(params[2])), float(self._tail(params))
-        steps = [warp, transforms.AffineTransform(loc, scale / width)]
-        return dist.TransformedDistribution(family(0.0, width), steps)
+        warp, parameter, width = self._warping(params)
+        steps = [warp(float(parameter)), transforms.AffineTransform(loc, scale / float(width))]
+        return dist.TransformedDistribution(family(0.0, float(width)), steps)
 
 
 _FAMILIES = {
     "real": [
-        *[("normal", 2), ("logistic", 2), ("logistic", 3), ("plateau", 3)],
-        *[("normal", 4), ("logistic", 4)],
+        *[("normal", 2), ("logistic", 2), ("logistic", 3), ("normal", 4), ("logistic", 4)],
+        *[(shape, 3) for shape in _EDGED],
     ],
     "half-line": [("normal", 2), ("logistic", 2), ("weibull", 2)],
     "interval": [("logistic", 0), ("logistic", 1), ("normal", 2), ("logistic", 2)],
@@ -318,7 +309,7 @@ _FAMILIES = {
 }
 # Noise hides fine differences between tails, and a prior needs moments for its posterior means.
 _PRIOR_FAMILIES = _FAMILIES | {
-    "real": [("normal", 2), ("logistic", 3), ("normal", 4)],
+    "real": [("normal", 2), ("logistic", 3), ("normal", 4), ("edge", 3), ("mirrored edge", 3)],
     "half-line": [("normal", 2), ("weibull", 2)],
 }
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from numpyro_fourier.fits import inputs, samples
 from numpyro_fourier.fits.bases import Frame, candidate_bases
-from numpyro_fourier.fits.growth import mixture_starts
+from numpyro_fourier.fits.growth import fit_mixtures
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.results import Fit
@@ -143,7 +143,7 @@ def _select(
     bases = candidate_bases(support, frame, max_size, latent=False)
     plain = fit_bases(data, bases, [(centre, core), (mean, sd)], point_mass=False)
     most = len(values) // _VALUES_PER_COMPONENT
-    starts = promising_starts(plain) + mixture_starts(data, plain, t, counts, most)
+    starts = promising_starts(plain + fit_mixtures(data, plain, t, counts, most))
     fits = most_central(search(data, starts, num_freqs, smoothness, max(max_freqs, 2)))
     return [polish(data, fits[0]), *fits[1:]]
 

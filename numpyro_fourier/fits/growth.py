@@ -145,10 +145,10 @@ def with_logistic_tails(data: Observations, model: Model) -> Optimum | None:
     return fit
 
 
-def mixture_starts(
+def fit_mixtures(
     data: Observations, plain: list[Optimum], points: np.ndarray, weights: np.ndarray, most: int
-) -> list[Model]:
-    """The mixtures that, with no series, have about as much evidence as any other base."""
+) -> list[Optimum]:
+    """The best few mixtures with no series, grown from the normal among the ``plain`` fits."""
     normal = [f.model for f in plain if (f.model.base.shape, f.model.base.size) == ("normal", 2)]
     if not normal:
         return []
@@ -159,8 +159,6 @@ def mixture_starts(
         params=np.append(normal[0].params, 0.0),
     )
     fits = grow_mixtures(data, single, points, weights, most)
-    bar = max(fit.log_evidence for fit in plain) - _HOPELESS
-    if fits and fits[0].log_evidence > bar - _HOPELESS:
-        fits = fits[:2] + list(filter(None, [with_logistic_tails(data, fits[0].model)]))
-    bar = max([bar] + [fit.log_evidence - _HOPELESS for fit in fits])
-    return [fit.model for fit in fits if fit.log_evidence > bar]
+    if fits and fits[0].log_evidence > max(fit.log_evidence for fit in plain) - 2 * _HOPELESS:
+        return fits[:2] + list(filter(None, [with_logistic_tails(data, fits[0].model)]))
+    return []

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 
 from numpyro_fourier.fits import inputs
 from numpyro_fourier.fits.bases import candidate_bases
-from numpyro_fourier.fits.growth import mixture_starts
+from numpyro_fourier.fits.growth import fit_mixtures
 from numpyro_fourier.fits.layout import Layout, locate, stable_range, survey
 from numpyro_fourier.fits.likelihood import Likelihood
 from numpyro_fourier.fits.marginals import Rows, build_kernel, distinct_rows
@@ -271,7 +271,7 @@ def _select(
     for attempt in range(_MAX_MESHES):
         kernel = build_kernel(rows, counts, edges, frame, None)
         plain = fit_bases(kernel, bases, layout.guesses, with_mass)
-        starts = promising_starts(plain) + mixture_starts(kernel, plain, *anchors, most)
+        starts = promising_starts(plain + fit_mixtures(kernel, plain, *anchors, most))
         finer = outgrown(starts) if attempt < 2 else None
         if finer is None:
             fits = search(kernel, starts, num_freqs, smoothness)

@@ -24,6 +24,8 @@ _COST_OF_DOUBLING = 0.2
 _FLAT_BONUS = 0.5
 # A base this many nats behind the best, and no longer catching up, is dropped.
 _HOPELESS = 4.0
+# A base this many nats behind another, before either has a series, may yet overtake it.
+_CONTENDER = 2.5
 
 
 class _Path:
@@ -113,9 +115,21 @@ def fit_bases(
 
 
 def promising_starts(fits: list[Optimum]) -> list[Model]:
-    """Leave out a base whose skew and tails do not pay for themselves even with no series."""
-    plain = max((f.log_evidence for f in fits if f.model.base.size <= 2), default=-np.inf)
-    return [f.model for f in fits if f.model.base.size <= 2 or f.log_evidence > plain - 2]
+    """The bases worth a series, judged without one.
+
+    A warp has to pay for itself, and only the best two are kept. Edges and mixtures have to
+    rival the best base of all, or a series would merely carve other shapes out of them.
+    """
+    fits = sorted(fits, key=lambda fit: -fit.log_evidence)
+    plain = [fit for fit in fits if fit.model.base.size <= 2]
+    bar = plain[0].log_evidence - _CONTENDER if plain else -np.inf
+    warped, special = [], []
+    for fit in fits:
+        if fit.model.base.has_edges or isinstance(fit.model.base, Mixture):
+            special += [fit] * bool(fit.log_evidence > fits[0].log_evidence - _CONTENDER)
+        elif fit.model.base.size > 2 and fit.log_evidence > bar:
+            warped.append(fit)
+    return [fit.model for fit in plain + warped[:2] + special]
 
 
 def search(

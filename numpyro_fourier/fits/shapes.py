@@ -50,8 +50,8 @@ SHAPES = {
         np.pi / np.sqrt(6),
     ),
 }
-# The plateau is a warp of the logistic.
-SHAPES["plateau"] = SHAPES["logistic"]
+# These are warps of the logistic.
+SHAPES |= dict.fromkeys(["plateau", "edge", "mirrored edge"], SHAPES["logistic"])
 
 
 def sine_rule(size: int) -> Pair:

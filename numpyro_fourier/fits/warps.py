@@ -1,12 +1,17 @@
 """Monotone transforms that NumPyro lacks, from which the fits build base distributions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
+
+
+# Below this, softplus(x) is exp(x) to every digit, even once multiplied by a sharpness.
+_LINEAR = -60.0
 
 
 class _Warp(Transform):
@@ -80,7 +85,7 @@ def unflattened(y: Any, sharpness: Any, xp: Any) -> Any:
     # By symmetry, work on the lower side, where the cdf keeps its digits.
     low = xp.where(y > 0, -y, y) * _plateau_width(sharpness, xp)
     s = low + sharpness / 2 + xp.log(-xp.expm1(-sharpness)) - xp.logaddexp(0, low - sharpness / 2)
-    near = xp.maximum(s, -40)
+    near = xp.maximum(s, _LINEAR)
     log_cdf = xp.log(xp.logaddexp(0, near) / sharpness) + (s - near)
     x = log_cdf - xp.log1p(-xp.exp(log_cdf))
     return xp.where(y > 0, -x, x)
@@ -92,49 +97,85 @@ def plateau_log_slope(x: Any, sharpness: Any, xp: Any) -> Any:
     return xp.log(below * terms * above / sharpness / _plateau_width(sharpness, xp))
 
 
-class PlateauTransform(_Warp):
+def _powered(x: Any, power: Any, xp: Any) -> Any:
+    """The logit at which a logistic's upper tail is this power of what it is at x."""
+    near = xp.maximum(x, _LINEAR)
+    hazard = power * xp.logaddexp(0, near)
+    return hazard + xp.log(-xp.expm1(-hazard)) + (x - near)
+
+
+def _edge_width(sharpness: Any, xp: Any) -> Any:
+    """About the standard deviation after ``_powered``, in units of the logistic's."""
+    return xp.sqrt(1 + 3 * (sharpness / math.pi) ** 2)
+
+
+def edged(x: Any, sharpness: Any, xp: Any) -> Any:
+    return (_powered(x, sharpness, xp) - sharpness) / _edge_width(sharpness, xp)
+
+
+def unedged(y: Any, sharpness: Any, xp: Any) -> Any:
+    return _powered(y * _edge_width(sharpness, xp) + sharpness, 1 / sharpness, xp)
+
+
+def edge_log_slope(x: Any, sharpness: Any, xp: Any) -> Any:
+    near = xp.maximum(x, _LINEAR)
+    rise = -xp.expm1(-sharpness * xp.logaddexp(0, near))
+    return xp.log(sharpness / _edge_width(sharpness, xp) / rise) - xp.logaddexp(0, -near)
+
+
+class RealWarp(_Warp):
+    """A warp of the real line, from formulas for itself, its inverse and the log of its slope."""
+
+    formulas: tuple[Callable, Callable, Callable]
+
+    def __call__(self, x: Any) -> jax.Array:
+        return self.formulas[0](x, self.parameter, jnp)
+
+    def _inverse(self, y: Any) -> jax.Array:
+        return self.formulas[1](y, self.parameter, jnp)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> jax.Array:
+        return self.formulas[2](x, self.parameter, jnp)
+
+
+class SinhTransform(RealWarp):
+    """y = (sinh(x + skew) - sinh(skew)) / cosh(skew), which has slope 1 at the origin."""
+
+    formulas = sinh_warped, sinh_unwarped, sinh_log_slope
+
+
+class SkewTransform(RealWarp):
+    """y = x + tanh(skew) (sqrt(4 + x^2) - 2), which stretches one tail and squeezes the other."""
+
+    formulas = skewed, unskewed, skew_log_slope
+
+
+class PlateauTransform(RealWarp):
     """Turns a logistic variable into its sum with a uniform one, ``parameter`` times as wide.
 
     The result keeps the logistic's variance, and has a flat top between two soft edges.
     """
 
-    def __call__(self, x: Any) -> jax.Array:
-        return flattened(x, self.parameter, jnp)
-
-    def _inverse(self, y: Any) -> jax.Array:
-        return unflattened(y, self.parameter, jnp)
-
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> jax.Array:
-        return plateau_log_slope(x, self.parameter, jnp)
+    formulas = flattened, unflattened, plateau_log_slope
 
 
-class SinhTransform(_Warp):
-    """y = (sinh(x + skew) - sinh(skew)) / cosh(skew), which has slope 1 at the origin."""
+class EdgeTransform(RealWarp):
+    """Turns a logistic variable into an exponential one with a soft edge.
 
-    def __call__(self, x: Any) -> jax.Array:
-        return sinh_warped(x, self.parameter, jnp)
-
-    def _inverse(self, y: Any) -> jax.Array:
-        return sinh_unwarped(y, self.parameter, jnp)
-
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> jax.Array:
-        return sinh_log_slope(x, self.parameter, jnp)
-
-
-class SkewTransform(_Warp):
-    """y = x + tanh(skew) (sqrt(4 + x^2) - 2), which stretches one tail and squeezes the other.
-
-    A strong skew turns a logistic distribution into nearly an exponential one, edge and all.
+    The density rises ``parameter`` times as fast as it falls.
     """
 
-    def __call__(self, x: Any) -> jax.Array:
-        return skewed(x, self.parameter, jnp)
+    formulas = edged, unedged, edge_log_slope
 
-    def _inverse(self, y: Any) -> jax.Array:
-        return unskewed(y, self.parameter, jnp)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> jax.Array:
-        return skew_log_slope(x, self.parameter, jnp)
+class MirroredEdgeTransform(RealWarp):
+    """The same, with the edge above."""
+
+    formulas = (
+        lambda x, sharpness, xp: -edged(-x, sharpness, xp),
+        lambda y, sharpness, xp: -unedged(-y, sharpness, xp),
+        lambda x, sharpness, xp: edge_log_slope(-x, sharpness, xp),
+    )
 
 
 class OddsTransform(_Warp):
