@@ -117,19 +117,22 @@ def fit_bases(
 def promising_starts(fits: list[Optimum]) -> list[Model]:
     """The bases worth a series, judged without one.
 
-    A warp has to pay for itself, and only the best two are kept. Edges and mixtures have to
-    rival the best base of all, or a series would merely carve other shapes out of them.
+    A warp has to pay for itself, and only the best two are kept. An edge, and a mixture, must be
+    nearly the best of its rivals, or a series would merely carve other shapes out of it.
     """
     fits = sorted(fits, key=lambda fit: -fit.log_evidence)
-    plain = [fit for fit in fits if fit.model.base.size <= 2]
-    bar = plain[0].log_evidence - _CONTENDER if plain else -np.inf
-    warped, special = [], []
-    for fit in fits:
-        if fit.model.base.has_edges or isinstance(fit.model.base, Mixture):
-            special += [fit] * bool(fit.log_evidence > fits[0].log_evidence - _CONTENDER)
-        elif fit.model.base.size > 2 and fit.log_evidence > bar:
-            warped.append(fit)
-    return [fit.model for fit in plain + warped[:2] + special]
+
+    def contenders(some: list[Optimum], rivals: list[Optimum]) -> list[Optimum]:
+        bar = rivals[0].log_evidence - _CONTENDER if rivals else -np.inf
+        return [fit for fit in some if fit.log_evidence > bar]
+
+    mixed = [fit for fit in fits if isinstance(fit.model.base, Mixture)]
+    single = [fit for fit in fits if not isinstance(fit.model.base, Mixture)]
+    plain = [fit for fit in single if fit.model.base.size <= 2]
+    edged = [fit for fit in single if fit.model.base.has_edges]
+    warped = [fit for fit in single if fit.model.base.size > 2 and not fit.model.base.has_edges]
+    chosen = plain + contenders(warped[:2], plain) + contenders(edged[:1], single)
+    return [fit.model for fit in chosen + contenders(mixed, fits)]
 
 
 def search(
