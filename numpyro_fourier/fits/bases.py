@@ -220,7 +220,7 @@ class Base:
 
         An edge gets less, since a false one gives next to no probability to what lies beyond it.
         """
-        return -2.5 if self.has_edges else -1.0 if self.size > 2 else 0.0
+        return -3.0 if self.has_edges else -1.0 if self.size > 2 else 0.0
 
     @property
     def prior_precision(self) -> np.ndarray:

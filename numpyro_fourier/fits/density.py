@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import xlogy
 
 from numpyro_fourier.fits import inputs, samples
 from numpyro_fourier.fits.bases import Frame, candidate_bases
@@ -44,6 +45,7 @@ def fit_density(
     num_freqs: int | None = None,
     smoothness: float | None = None,
     period: float | None = None,
+    point_mass_at: float | None = None,
 ) -> DensityFit:
     """Estimate the density of one variable, with nothing to tune.
 
@@ -53,16 +55,18 @@ def fit_density(
 
     Args:
         data: One number for each row: a list, an array, a Series or a single-column frame.
-        support: ``"real"``, ``"positive"``, ``"circle"`` or ``(low, high)``.
-        weights: How many times each row occurs. Weights too small to be counts, such as those
-            that sum to 1, are taken as relative.
+        support: ``"real"``, ``"positive"``, ``"circle"`` or ``(low, high)``, of which either
+            end may be infinite. An interval includes its ends, and a half-line does not.
+        weights: How many times each row occurs. Fractional weights are taken as relative.
         num_freqs: The number of frequencies, at most 256. ``None`` chooses it, up to 128.
         smoothness: The weight of the roughness penalty. ``None`` chooses it.
         period: The length of the circle, such as 360 or 24. ``None`` means 2 pi.
+        point_mass_at: A value, usually 0, that rows may equal exactly. Its share is counted apart,
+            and ``distribution`` describes the other rows.
 
     Returns:
-        The fit, with ``distribution``, ``log_likelihood``, ``num_freqs``, ``smoothness`` and
-        ``band``.
+        The fit, with ``distribution``, ``point_mass_prob``, ``log_likelihood``, ``num_freqs``,
+        ``smoothness`` and ``band``.
 
     Raises:
         ValueError: If the data are empty, constant, missing, infinite or outside the support.
@@ -78,8 +82,16 @@ def fit_density(
     domain = parse_support(support, period)
     values = inputs.as_vector(data, "data")
     counts, factor = inputs.as_weights(weights, len(values))
-    domain.check(values, counts > 0)
-    values, counts = values[counts > 0], counts[counts > 0]
+    point = domain.point_mass(point_mass_at)
+    at_point = np.zeros(len(values), bool) if point is None else domain.equals(values, point)
+    at_mass, used = counts[at_point].sum(), (counts > 0) & ~at_point
+    domain.check(values, used)
+    values, counts = values[used], counts[used]
+    if at_mass and (not len(values) or np.ptp(values) == 0):
+        raise ValueError(
+            f"Apart from `point_mass_at`, {point:g}, `data` has fewer than two distinct values, "
+            "which leaves no density to fit."
+        )
     if domain.kind == "circle":
         if period is None and np.abs(values).max() > 4 * np.pi:
             inputs.warn(
@@ -88,7 +100,7 @@ def fit_density(
             )
         if values.min() >= 0:
             domain = Support("circle", 0.0, domain.width)
-        values = domain.link(values)
+        values, point = domain.link(values), domain.point_mass(point_mass_at)
     inputs.check_varies(values)
     values, index = np.unique(values, return_inverse=True)
     counts = np.bincount(index, counts)
@@ -107,8 +119,10 @@ def fit_density(
     model, t = fits[0].model, domain.link(values)
     _check_agreement(model, values, counts * factor, step)
     log_likelihood = counts @ (model.log_density(t) - domain.log_jacobian(t))
+    prob = at_mass / (at_mass + counts.sum())
+    log_likelihood += xlogy(at_mass, prob) + counts.sum() * np.log1p(-prob)
     chosen = fits[0].smoothness / factor if smoothness is None else smoothness
-    return DensityFit(fits, log_likelihood, chosen)
+    return DensityFit(fits, log_likelihood, chosen, point, prob)
 
 
 def _select(
@@ -154,7 +168,7 @@ def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> None:
     if first > max(10 * second, 0.05 * counts.sum()):
         inputs.warn(
             f"{first / counts.sum():.0%} of `data` equals {values[counts.argmax()]:.10g} exactly, "
-            "which no density can describe. Count those rows apart and fit the rest."
+            "which no density can describe. Pass it as `point_mass_at`, to count those rows apart."
         )
 
 

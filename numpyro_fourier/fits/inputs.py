@@ -62,7 +62,7 @@ def as_vector(value: Any, name: str) -> np.ndarray:
     return array.ravel().astype(np.float64, copy=False)
 
 
-def _check_length(name: str, length: int, num_rows: int) -> None:
+def check_length(name: str, length: int, num_rows: int) -> None:
     if length != num_rows:
         raise ValueError(
             f"`{name}` has length {length} but `data` has length {num_rows}, so row "
@@ -79,7 +79,7 @@ def as_rows(data: Any, covariates: tuple[Any, ...]) -> list[np.ndarray]:
         column = finite_array(covariate, name)
         if column.ndim == 0:
             column = np.full(len(first), column)
-        _check_length(name, len(column), len(first))
+        check_length(name, len(column), len(first))
         columns.append(column)
     return [column[:, 0] if column.shape[1:] == (1,) else column for column in columns]
 
@@ -93,7 +93,7 @@ def as_weights(weights: Any, num_rows: int) -> tuple[np.ndarray, float]:
     if weights is None:
         return np.ones(num_rows), 1.0
     values = as_vector(weights, "weights")
-    _check_length("weights", len(values), num_rows)
+    check_length("weights", len(values), num_rows)
     if (negative := values < 0).any():
         raise ValueError(
             f"`weights` is negative at {first_row(negative)}: {values[negative][0]:g}. "
@@ -143,6 +143,13 @@ def as_number(value: Any, name: str) -> float:
     if array.ndim or array.dtype.kind not in "iuf" or not np.isfinite(array):
         raise ValueError(f"`{name}` must be one finite number; got {value!r}.")
     return float(array)
+
+
+def as_count(value: Any, name: str) -> int:
+    """One positive integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"`{name}` must be a positive integer; got {value!r}.")
+    return int(value)
 
 
 def check_settings(num_freqs: Any, smoothness: Any) -> tuple[int | None, float | None]:

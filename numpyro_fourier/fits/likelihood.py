@@ -103,9 +103,6 @@ class Likelihood:
                 result[start:stop] = np.asarray(values)[: stop - start]
         return result
 
-    def at_links(self, columns: list[np.ndarray], rows: np.ndarray, t: np.ndarray) -> np.ndarray:
-        return self.at_values(columns, rows, self.support.unlink(np.clip(t, *self.limits)))
-
     def complaint(self, columns: list[np.ndarray], row: int, u: float) -> str | None:
         """NumPyro's objection to the distribution's arguments for one row and u, if it has one.
 

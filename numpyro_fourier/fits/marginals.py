@@ -1,100 +1,35 @@
 """Rows of noisy data integrated against a prior, a block at a time so that memory is bounded."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import numpy as np
 from scipy.special import log_expit
 
 from numpyro_fourier.fits import quadrature
 from numpyro_fourier.fits.bases import Frame
-from numpyro_fourier.fits.likelihood import Likelihood
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Kernel
 from numpyro_fourier.fits.quadrature import POINTS, RULE, LogDensity, Panels
+from numpyro_fourier.fits.rows import Rows
 
-_PANELS_PER_BLOCK = 2**15
 # Beyond this many distinct rows, those with nearly the same likelihood share a row of the kernel.
 _MAX_UNGROUPED = 1000
 _GROUP_WIDTH = 0.15
 _NULL_ROWS, _NULL_SHARE = 9.0, 0.01
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Distinct rows of data and covariates. ``position`` is where each first appeared."""
+def null_rows(total: float) -> float:
+    """How many imaginary rows lie at a point mass, beside this many real ones.
 
-    likelihood: Likelihood
-    columns: list[np.ndarray]
-    position: np.ndarray
-    point_mass_at: float | None
-
-    def __len__(self) -> int:
-        return len(self.position)
-
-    def take(self, index: np.ndarray | slice) -> "Rows":
-        columns = [column[index] for column in self.columns]
-        return Rows(self.likelihood, columns, self.position[index], self.point_mass_at)
-
-    def blocks(self, edges: np.ndarray) -> Iterator[tuple[slice, "Rows"]]:
-        size = max(_PANELS_PER_BLOCK // len(edges), 1)
-        for start in range(0, len(self), size):
-            yield slice(start, start + size), self.take(slice(start, start + size))
-
-    def log_likelihood(self, rows: np.ndarray, t: np.ndarray) -> np.ndarray:
-        return self.likelihood.at_links(self.columns, rows, t)
-
-    @property
-    def hints(self) -> np.ndarray:
-        """The data themselves, which a likelihood often centres on the latent."""
-        data = self.columns[0].reshape(len(self), -1).mean(axis=1)
-        support = self.likelihood.support
-        inside = ((data > support.low) & (data < support.high)) | (support.kind == "circle")
-        return np.where(inside, support.link(data), 0.0)
-
-    def integrate(
-        self, log_prior: LogDensity, edges: np.ndarray, tolerance: float
-    ) -> tuple[Panels, np.ndarray]:
-        """Each row's integrand, and its log-likelihood at the point mass (-inf if none)."""
-        panels = quadrature.integrate(self.log_likelihood, log_prior, edges, self.hints, tolerance)
-        at_mass = np.full(len(self), -np.inf)
-        if self.point_mass_at is not None:
-            u = np.full((len(self), 1), self.point_mass_at)
-            at_mass = self.likelihood.at_values(self.columns, np.arange(len(self)), u)[:, 0]
-        impossible = np.isneginf(np.maximum(panels.log_integral, at_mass))
-        if impossible.any():
-            raise self.take(np.flatnonzero(impossible)).impossible()
-        return panels, at_mass
-
-    def impossible(self) -> ValueError:
-        """The error for rows that no value of the latent explains."""
-        first = int(self.position.argmin())
-        data, *covariates = (column[first] for column in self.columns)
-        given = f" with covariates {', '.join(map(str, covariates))}" if covariates else ""
-        u = float(self.likelihood.support.unlink(self.hints[first]))
-        complaint = self.likelihood.complaint(self.columns, first, u)
-        return ValueError(
-            f"`data` at row {self.position[first]}, {data}{given}, is impossible for every value "
-            "of the latent: it is outside the likelihood's support, or a covariate is invalid. "
-            + (f"NumPyro says: {complaint} " if complaint else "")
-            + "Correct the row, the likelihood or `support`."
-        )
+    Data cannot tell a point mass from a narrow peak around it. These settle the tie in its favour,
+    which errs towards fewer false discoveries.
+    """
+    return min(_NULL_ROWS, _NULL_SHARE * total)
 
 
-def distinct_rows(
-    likelihood: Likelihood, columns: list[np.ndarray], point_mass_at: float | None
-) -> tuple[Rows, np.ndarray]:
-    """Merge equal rows. The second result gives each original row's place among them."""
-    keys = [key for column in columns for key in column.reshape(len(column), -1).T]
-    order = np.lexsort(keys[::-1])
-    new = np.zeros(len(order), bool)
-    new[0] = True
-    for key in keys:
-        new[1:] |= key[order[1:]] != key[order[:-1]]
-    index = np.empty(len(order), int)
-    index[order] = np.cumsum(new) - 1
-    first = order[new]
-    return Rows(likelihood, [column[first] for column in columns], first, point_mass_at), index
+def mesh_nodes(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes of a mesh, and the places of each panel's among them."""
+    nodes = np.append(quadrature.panel_nodes(edges[:-1], edges[1:])[:, :-1], edges[-1])
+    stride = len(POINTS) - 1
+    return nodes, stride * np.arange(len(edges) - 1)[:, None] + np.arange(len(POINTS))
 
 
 def combine(model: Model, panels: Panels, at_mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,6 +40,16 @@ def combine(model: Model, panels: Panels, at_mass: np.ndarray) -> tuple[np.ndarr
     return total, np.exp(mass - total)
 
 
+def posterior_on_nodes(
+    rows: Rows, model: Model, edges: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's log marginal density, and its posterior on the nodes and then any point mass."""
+    panels, at_mass = rows.integrate(model.log_density, edges, 1e-4)
+    log_marginal, prob = combine(model, panels, at_mass)
+    masses = _project(panels, edges, *mesh_nodes(edges), np.zeros_like) * (1 - prob[:, None])
+    return log_marginal, masses if rows.point_mass_at is None else np.column_stack([masses, prob])
+
+
 def build_kernel(
     rows: Rows, weights: np.ndarray, edges: np.ndarray, frame: Frame, near: Model | None
 ) -> Kernel:
@@ -113,9 +58,7 @@ def build_kernel(
     Averaging a group's likelihoods, each divided by its marginal under ``near``, leaves the
     gradient at ``near`` exactly as it was.
     """
-    nodes = np.append(quadrature.panel_nodes(edges[:-1], edges[1:])[:, :-1], edges[-1])
-    stride = len(POINTS) - 1
-    places = stride * np.arange(len(edges) - 1)[:, None] + np.arange(len(POINTS))
+    nodes, places = mesh_nodes(edges)
     rule = np.bincount(places.ravel(), np.outer(np.diff(edges) / 2, RULE).ravel())
 
     def log_vague(t: np.ndarray) -> np.ndarray:
@@ -151,10 +94,8 @@ def build_kernel(
     matrix, counts = table[:, :-1] / (table[:, :-1] @ density)[:, None], table[:, -1]
     matrix[matrix < 1e-100 * matrix.max(axis=1, keepdims=True)] = 0.0
     if with_mass:
-        # Data cannot tell a point mass from a narrow peak around it. A few imaginary rows at the
-        # point settle the tie in its favour, which errs towards fewer false discoveries.
         matrix = np.vstack([matrix, np.arange(len(density)) == len(nodes)])
-        counts = np.append(counts, min(_NULL_ROWS, _NULL_SHARE * counts.sum()))
+        counts = np.append(counts, null_rows(counts.sum()))
     matrix = np.vstack([matrix, np.append(rule, 1.0) if with_mass else rule])
     return Kernel(nodes, matrix, np.append(counts, -counts.sum()))
 

@@ -15,8 +15,9 @@ _LOC_WIDTH = 1.5
 # The prior of a log scale falls at these rates on each side of the frame's spread over K. Above 1,
 # the first stops a component from collapsing onto one value; the second admits wide ones cheaply.
 _NARROWER, _WIDER = 1.5, 0.6
-# The prior log odds against each component after the first.
-_COST_OF_COMPONENT = 1.0
+# The prior log odds against a second component, and against each further one. Two populations
+# are common, but a third component is often a bump that the series describes better.
+_COST_OF_SECOND, _COST_OF_FURTHER = 0.5, 2.5
 # Enough nodes to average over one component, however small its weight.
 _MIN_NODES = 24
 # A cap on standardised distances, whose fourth powers appear in the Hessian.
@@ -141,7 +142,8 @@ class Mixture(Base):
     @property
     def log_prior_odds(self) -> float:
         """Laplace's method sees one of the K! orders in which the components could be listed."""
-        return gammaln(self.count + 1) - _COST_OF_COMPONENT * (self.count - 1)
+        cost = _COST_OF_SECOND + _COST_OF_FURTHER * (self.count - 2) if self.count > 1 else 0.0
+        return gammaln(self.count + 1) - cost
 
     @property
     def prior_precision(self) -> np.ndarray:

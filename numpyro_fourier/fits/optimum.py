@@ -27,14 +27,14 @@ def _coef_precision(model: Model, smoothness: float) -> np.ndarray:
     return np.tile(smoothness * np.arange(1, model.num_freqs + 1) ** 2, 2)
 
 
-def _nominal_precision(model: Model, smoothness: float) -> np.ndarray:
+def nominal_precision(model: Model, smoothness: float) -> np.ndarray:
     """The reciprocal of each parameter's prior variance."""
     odds = np.full_like(model.log_odds, _LOG_ODDS_PRECISION)
     coefs = _coef_precision(model, max(smoothness, 1e-8))
     return np.concatenate([coefs, model.base.prior_precision, odds])
 
 
-def _log_prior(model: Model, smoothness: float) -> tuple[float, np.ndarray, np.ndarray]:
+def log_prior(model: Model, smoothness: float) -> tuple[float, np.ndarray, np.ndarray]:
     """Minus the penalty plus the hyperpriors, with the gradient and diagonal curvature."""
     pairs = np.concatenate([model.coefs.real, model.coefs.imag])
     precision = _coef_precision(model, smoothness)
@@ -50,7 +50,7 @@ def _log_prior(model: Model, smoothness: float) -> tuple[float, np.ndarray, np.n
 def log_posterior(data: Observations, model: Model, smoothness: float) -> float:
     """The objective, with -inf wherever it cannot be evaluated."""
     with np.errstate(all="ignore"):
-        value = data.log_likelihood(model) + _log_prior(model, smoothness)[0]
+        value = data.log_likelihood(model) + log_prior(model, smoothness)[0]
     return value if np.isfinite(value) else -np.inf
 
 
@@ -79,11 +79,11 @@ def maximise(
     value = log_posterior(data, model, smoothness)
     if value == -np.inf:
         return None
-    precision = _nominal_precision(model, smoothness)
+    precision = nominal_precision(model, smoothness)
     damping, converged = 0.0, False
     for _ in range(max_steps):
         gradient, hessian = data.derivatives(model)
-        _, prior_gradient, prior_curvature = _log_prior(model, smoothness)
+        _, prior_gradient, prior_curvature = log_prior(model, smoothness)
         gradient, curvature = gradient + prior_gradient, np.diag(prior_curvature) - hessian
         if not np.isfinite(curvature.sum() + gradient.sum()):
             return None

@@ -86,11 +86,13 @@ def integrate(
     edges: np.ndarray,
     hints: np.ndarray,
     tolerance: float = 1e-6,
+    breaks: np.ndarray | None = None,
 ) -> Panels:
     """Integrate each row over the mesh with these edges, split also at the row's hint.
 
     ``log_likelihood(rows, t)`` takes one row of nodes for each entry of ``rows``. A hint is a
     guess at a row's peak, which reveals a spike or a narrow support that no node would touch.
+    No panel of a row straddles its entry in ``breaks``.
     """
     num_rows, num_panels = len(hints), len(edges) - 1
     row, parent = np.divmod(np.arange(num_rows * num_panels), num_panels)
@@ -98,6 +100,22 @@ def integrate(
     shared = panel_nodes(edges[:-1], edges[1:], _PROBES)
     log_values = log_likelihood(row, shared[parent]) + log_prior(shared)[parent]
     state = [row, parent, lower, upper, *_assess(log_values, lower, upper)]
+
+    def divided(state: list[np.ndarray], split: np.ndarray, cuts: np.ndarray) -> list[np.ndarray]:
+        if not split.any():
+            return state
+        row, parent = (np.tile(x[split], 2) for x in state[:2])
+        lower = np.concatenate([state[2][split], cuts])
+        upper = np.concatenate([cuts, state[3][split]])
+        t = panel_nodes(lower, upper, _PROBES)
+        halves = [row, parent, lower, upper]
+        halves += _assess(log_likelihood(row, t) + log_prior(t), lower, upper)
+        return [np.concatenate([x[~split], y]) for x, y in zip(state, halves, strict=True)]
+
+    if breaks is not None:
+        split = (lower < breaks[row]) & (breaks[row] < upper)
+        state = divided(state, split, breaks[row[split]])
+        row, _, lower, upper = state[:4]
 
     # A hint counts only where it stands clear of every node.
     at_hint = log_likelihood(np.arange(num_rows), hints[:, None])[:, 0] + log_prior(hints)
@@ -110,14 +128,7 @@ def integrate(
     finished = []
     log_integral, error = np.full(num_rows, -np.inf), np.zeros(num_rows)
     for depth in range(_MAX_DEPTH + 1):
-        if split.any():
-            row, parent = (np.tile(x[split], 2) for x in state[:2])
-            lower = np.concatenate([state[2][split], cuts])
-            upper = np.concatenate([cuts, state[3][split]])
-            t = panel_nodes(lower, upper, _PROBES)
-            halves = [row, parent, lower, upper]
-            halves += _assess(log_likelihood(row, t) + log_prior(t), lower, upper)
-            state = [np.concatenate([x[~split], y]) for x, y in zip(state, halves, strict=True)]
+        state = divided(state, split, cuts)
 
         # A row's panels are all judged afresh, since its total may have been far too high.
         row, parent, lower, upper, log_size, values, sums, hidden = state

@@ -15,7 +15,15 @@ from numpyro_fourier.fits.optimum import Optimum
 class Fit:
     """A penalised maximum-likelihood Fourier density, and the rivals that it beat."""
 
-    def __init__(self, fits: list[Optimum], log_likelihood: float, smoothness: float) -> None:
+    def __init__(
+        self,
+        fits: list[Optimum],
+        log_likelihood: float,
+        smoothness: float,
+        point_mass_at: float | None = None,
+        point_mass_prob: float = 0.0,
+    ) -> None:
+        self._point_mass_at, self._point_mass_prob = point_mass_at, float(point_mass_prob)
         self._fits = fits
         self._model = fits[0].model
         self._log_likelihood = float(log_likelihood)
@@ -37,6 +45,16 @@ class Fit:
             with jax.ensure_compile_time_eval():
                 self._distributions[dtype] = _to_numpyro(self._model, dtype)
         return self._distributions[dtype]
+
+    @property
+    def point_mass_at(self) -> float | None:
+        """Where the point mass is, or ``None`` if there is none."""
+        return self._point_mass_at
+
+    @property
+    def point_mass_prob(self) -> float:
+        """The probability of the point mass, or 0. ``distribution`` is the rest."""
+        return self._point_mass_prob
 
     @property
     def log_likelihood(self) -> float:
@@ -74,12 +92,16 @@ class Fit:
         return lower.reshape(points.shape), upper.reshape(points.shape)
 
     def _summary(self) -> dict[str, str]:
-        return {
+        summary = {
             "base": self._model.base.name,
             "num_freqs": str(self.num_freqs),
             "smoothness": f"{self.smoothness:.3g}",
             "log_likelihood": f"{self.log_likelihood:.2f}",
         }
+        if self._point_mass_at is not None:
+            summary["point_mass_at"] = f"{self._point_mass_at:.6g}"
+            summary["point_mass_prob"] = f"{self._point_mass_prob:.3f}"
+        return summary
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value}" for name, value in self._summary().items())
@@ -104,7 +126,7 @@ class Fit:
         in_range = np.finfo(dtype).tiny ** 0.9 < np.abs(u).max() < np.finfo(dtype).max ** 0.9
         if in_range and np.quantile(change, 0.75) < 0.02:
             return
-        fix = "shift or rescale the data"
+        fix = "shift or rescale the data or a prior's covariates"
         if dtype == np.float32:
             fix += ", or call numpyro.enable_x64() first"
         warn(

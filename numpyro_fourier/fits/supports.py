@@ -86,6 +86,28 @@ class Support:
             return (u >= self.low) & (u <= self.high)
         return np.isfinite(u) & (((u > self.low) & (u < self.high)) | (self.kind == "circle"))
 
+    def point_mass(self, value: Any) -> float | None:
+        """Read the ``point_mass_at`` argument of a fit."""
+        if value is None:
+            return None
+        point = as_number(value, "point_mass_at")
+        if self.kind == "circle":
+            return float(self.link(np.array(point)))
+        if not self.low <= point <= self.high:
+            raise ValueError(
+                f"`point_mass_at` is {point:g}, outside the support from {self.low:g} to "
+                f"{self.high:g}. Put it inside or at an end."
+            )
+        return point
+
+    def equals(self, u: np.ndarray, point: float) -> np.ndarray:
+        """Which values are the point, also as float32 would have stored it."""
+        if self.kind == "circle":
+            return self.link(u) == self.link(np.array(point))
+        stored = float(np.float32(np.clip(point, -1e38, 1e38)))
+        in_float32 = np.array_equal(u, np.clip(u, -1e38, 1e38).astype(np.float32))
+        return (u == point) | ((u == stored) & in_float32 & (stored % 1 != 0))
+
     def check(self, data: np.ndarray, used: np.ndarray) -> None:
         """Refuse data outside the support, in the rows that are used."""
         outside = used & ~self.contains(data)

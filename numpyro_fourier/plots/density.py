@@ -108,11 +108,17 @@ def _label_circle(ax: Any, support: Support) -> None:
     ax.tick_params(axis="y", labelsize="small")
 
 
+def _latent_name(fit: PriorFit) -> str:
+    """With covariates, the prior is that of what they leave of the latent."""
+    mean, scale = "X b + " * bool(len(fit.mean_coefs)), "exp(W g) " * bool(len(fit.scale_coefs))
+    return f"e, where the latent is {mean}{scale}e" if mean or scale else "latent value"
+
+
 def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) -> Any:
     """Draw a density, with a fit's 95% band and a histogram of the data.
 
-    A density on the circle gets polar axes. A prior's point mass is marked with its probability,
-    and the curve and band are scaled to the probability that remains. Very long tails are cut off.
+    A density on the circle gets polar axes. A point mass is marked with its probability, and the
+    curve, band and histogram are scaled to what remains. Very long tails are cut off.
 
     Args:
         fit_or_distribution: The result of ``fit_density`` or ``fit_prior``, or any continuous
@@ -135,6 +141,11 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
             f"{type(source).__name__} of shape {source.shape()}. Draw a batch one at a time."
         )
     values = None if data is None else as_vector(data, "data")
+    fit = source if isinstance(source, Fit) else None
+    point, shown = fit.point_mass_at if fit else None, 1.0
+    if fit and point is not None and values is not None:
+        apart = fit._model.base.support.equals(values, point)
+        values, shown = None if apart.all() else values[~apart], 1 - apart.mean()
     curve = _curve(source, values)
     if ax is None:
         projection = "polar" if curve.support.kind == "circle" else None
@@ -146,12 +157,12 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
     earlier = ax.get_ylim()[1] if ax.has_data() else 0.0
     unit = 2 * np.pi / curve.support.width if polar else 1.0
     prior = source if isinstance(source, PriorFit) else None
-    share = 1 - prior.point_mass_prob if prior else 1.0
+    share = 1 - fit.point_mass_prob if fit else 1.0
     height = share * curve.height
 
     if values is not None:
         heights, edges = _histogram(values, curve)
-        widths = unit * np.diff(edges)
+        heights, widths = shown * heights, unit * np.diff(edges)
         ax.bar(unit * edges[:-1], heights, widths, align="edge", color=GREY, lw=0, label="data")
         height = max(height, heights.max())
     if isinstance(source, Fit):
@@ -161,12 +172,12 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
         height = max(height, min(upper[10:-10].max(), 1.5 * height))
     label = "fitted prior" if prior else "fit" if isinstance(source, Fit) else "density"
     ax.plot(unit * curve.grid, share * curve.density, color=BLUE, lw=1.8, label=label)
-    if prior and prior.point_mass_at is not None:
-        label = f"point mass, probability {prior.point_mass_prob:.2f}"
-        ax.axvline(unit * prior.point_mass_at, color=VERMILION, ls="--", label=label)
+    if fit and point is not None:
+        label = f"point mass, probability {fit.point_mass_prob:.2f}"
+        ax.axvline(unit * point, color=VERMILION, ls="--", label=label)
 
     ax.set_ylim(0, max(1.08 * height, earlier))
-    name = column_name(data, "latent value" if prior else "value")
+    name = column_name(data, _latent_name(prior) if prior else "value")
     if polar:
         _label_circle(ax, curve.support)
         ax.set_xlabel(name)
@@ -178,7 +189,14 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
     return ax
 
 
-def plot_shrinkage(fit: PriorFit, data: Any, *covariates: Any, ax: Any = None) -> Any:
+def plot_shrinkage(
+    fit: PriorFit,
+    data: Any,
+    *covariates: Any,
+    prior_mean: Any = None,
+    prior_log_scale: Any = None,
+    ax: Any = None,
+) -> Any:
     """Draw each row's posterior mean against the estimate from that row alone.
 
     Points far from the diagonal were shrunk most. Colour shows the posterior standard deviation.
@@ -189,6 +207,8 @@ def plot_shrinkage(fit: PriorFit, data: Any, *covariates: Any, ax: Any = None) -
         fit: The result of ``fit_prior``.
         data: The observations, as for ``fit.posterior``.
         *covariates: The same covariates as in the fit.
+        prior_mean: The same columns as in the fit, if it had any.
+        prior_log_scale: Likewise.
         ax: The Matplotlib axes to draw on. ``None`` makes a new figure.
 
     Returns:
@@ -197,7 +217,8 @@ def plot_shrinkage(fit: PriorFit, data: Any, *covariates: Any, ax: Any = None) -
     plt = pyplot()
     if not isinstance(fit, PriorFit):
         raise TypeError(f"plot_shrinkage takes the result of fit_prior; got {type(fit).__name__}.")
-    posterior, alone = fit.posterior(data, *covariates), fit._unshrunk(data, *covariates)
+    design = {"prior_mean": prior_mean, "prior_log_scale": prior_log_scale}
+    posterior, alone = fit.posterior(data, *covariates, **design), fit._unshrunk(data, *covariates)
     mean, sd, support = posterior.mean, posterior.sd, fit._model.base.support
     if support.kind == "circle":
         # The nearest turn, so that a small move across the seam looks small.
