@@ -1,1 +1,1 @@
-"""Problems with known answers, which the tests and the benchmarks share."""
+"""Models, data and reference answers that the tests and the benchmarks share."""

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import signal, stats
 
-from benchmarks.normal_means import Problem
+from problems.normal_means import Problem
 
 
 def _normals(*parts: tuple[float, float, float]) -> Problem:
