@@ -52,7 +52,9 @@ def mixture(data, most=12):
     """The Gaussian mixture with the best BIC, among those of up to ``most`` components."""
     centre, scale = data.mean(), data.std()
     z = (data[:, None] - centre) / scale
-    fits = [GaussianMixture(k, random_state=0).fit(z) for k in range(1, most + 1)]
+    # At its default tolerance EM stops early, with up to six times the divergence.
+    options = {"covariance_type": "spherical", "tol": 1e-5, "max_iter": 2000, "random_state": 0}
+    fits = [GaussianMixture(k, **options).fit(z) for k in range(1, most + 1)]
     best = min(fits, key=lambda fit: fit.bic(z))
     return lambda x: best.score_samples((x[:, None] - centre) / scale) - np.log(scale)
 
@@ -80,7 +82,7 @@ def kde(data):
     return lambda x: _kernel_sums(x, data, width)
 
 
-METHODS = {"`fit_density`": fourier, "mixture": mixture, "KDE": kde}
+METHODS = {"fit_density": fourier, "mixture": mixture, "KDE": kde}
 
 
 def known_truth(method, name, size, seed):
@@ -109,42 +111,47 @@ def _row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def report_densities(seeds):
+def report_densities(methods, seeds):
     for size in (100, 1000):
-        _row(f"n = {size}: median KL (mean false modes)", *METHODS)
+        _row(f"n = {size}: median KL (mean false modes)", *methods)
         medians = []
         for name in DENSITIES:
-            scores = [[known_truth(m, name, size, s) for s in seeds] for m in METHODS.values()]
+            scores = [[known_truth(m, name, size, s) for s in seeds] for m in methods.values()]
             kl, false = np.median(scores, axis=1)[:, 0], np.mean(scores, axis=1)[:, 1]
             medians.append(kl)
             _row(name, *(f"{k:.4f} ({f:.1f})" for k, f in zip(kl, false, strict=True)))
         _row("geometric mean", *(f"{k:.4f}" for k in np.exp(np.log(medians).mean(axis=0))))
 
 
-def report_columns():
-    _row("held-out log density", *METHODS)
+def report_columns(methods):
+    _row("held-out log density", *methods)
     scores = []
     for column in COLUMNS:
-        scores.append([held_out(method, *column) for method in METHODS.values()])
+        scores.append([held_out(method, *column) for method in methods.values()])
         _row("`{}::{}` {}".format(*column), *(f"{score:.3f}" for score in scores[-1]))
     _row("mean", *(f"{score:.3f}" for score in np.mean(scores, axis=0)))
 
 
-def report_many_peaks():
-    _row("many peaks: median KL", "`fit_density`", "KDE")
+def report_many_peaks(methods):
+    # Mixtures large enough for these targets are compared in ``many_peaks``.
+    methods = {name: method for name, method in methods.items() if method is not mixture}
+    _row("many peaks: median KL", *methods)
     for family in many_peaks.FAMILIES:
-        scores = [[on_many_peaks(m, family, s) for s in (1, 2, 3)] for m in (fourier, kde)]
+        scores = [[on_many_peaks(m, family, s) for s in (1, 2, 3)] for m in methods.values()]
         _row(family, *(f"{kl:.4f}" for kl in np.median(scores, axis=1)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=7000)
-    first = parser.parse_args().first_seed
+    parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
+    options = parser.parse_args()
+    methods = {name: METHODS[name] for name in options.methods}
     jax.config.update("jax_enable_x64", True)
-    report_densities(range(first, first + 10))
-    report_columns()
-    report_many_peaks()
+    report_densities(methods, range(options.first_seed, options.first_seed + 10))
+    report_columns(methods)
+    if set(methods) != {"mixture"}:
+        report_many_peaks(methods)
 
 
 if __name__ == "__main__":

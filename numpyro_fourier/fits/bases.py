@@ -20,6 +20,9 @@ from numpyro_fourier.fits.supports import Support
 # width. On a log scale that is the half-Cauchy, which keeps a scale off its boundary at zero.
 _PRIOR_WIDTHS = np.array([2.0, 1.0, 1.0, 1.0])
 _TYPICAL_TAIL = 0.5
+# A warp has reached its limiting shape long before a parameter is this large. Further out its
+# inverse is mere rounding error, which can pass for a far higher likelihood.
+_MAX_WARP = 15.0
 # The ratio of a distribution's width to that of its edges, at the centre of its prior.
 _TYPICAL_SHARPNESS = 50.0
 _EDGED: dict[str, type[warps.RealWarp]] = {
@@ -237,6 +240,8 @@ class Base:
             value -= wall
             gradient[1] += 8 * wall
             curvature[1] += 64 * wall
+        if (np.abs(params[2:]) > _MAX_WARP).any():
+            value = -np.inf
         return value, gradient, curvature
 
     def start(self, loc: float, sd: float) -> np.ndarray:
