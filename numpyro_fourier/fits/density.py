@@ -107,7 +107,7 @@ def fit_density(
 
     # Relative weights say nothing about ties, so repeats are then counted by rows.
     repeats = counts if factor == 1 else np.bincount(index)
-    _check_for_atom(values, repeats)
+    has_atom = _check_for_atom(values, repeats)
     _check_for_strays(domain.link(values), values, counts)
     step = samples.rounding_step(values, repeats)
     if factor == 1 and samples.are_copies(values, counts):
@@ -117,7 +117,8 @@ def fit_density(
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
     model, t = fits[0].model, domain.link(values)
-    _check_agreement(model, values, counts * factor, step)
+    if not has_atom:
+        _check_agreement(model, values, counts * factor, step)
     log_likelihood = counts @ (model.log_density(t) - domain.log_jacobian(t))
     prob = at_mass / (at_mass + counts.sum())
     log_likelihood += xlogy(at_mass, prob) + counts.sum() * np.log1p(-prob)
@@ -162,14 +163,15 @@ def _select(
     return [polish(data, fits[0]), *fits[1:]]
 
 
-def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> None:
-    """Warn of one value that is far commoner than rounding could make it."""
+def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Warn of one value that is far commoner than rounding could make it, and say if one is."""
     second, first = np.partition(counts, -2)[-2:]
-    if first > max(10 * second, 0.05 * counts.sum()):
+    if found := bool(first > max(10 * second, 0.05 * counts.sum())):
         inputs.warn(
             f"{first / counts.sum():.0%} of `data` equals {values[counts.argmax()]:.10g} exactly, "
             "which no density can describe. Pass it as `point_mass_at`, to count those rows apart."
         )
+    return found
 
 
 def _check_for_strays(t: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:

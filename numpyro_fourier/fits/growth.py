@@ -81,7 +81,7 @@ def _with_fewer(data: Observations, model: Model) -> Model:
     (m, s, w), (i, j) = components, np.triu_indices(base.count, 1)
     total = w[i] + w[j]
     mean = m[i] + w[j] / total * (m[j] - m[i])
-    sd = np.sqrt((w[i] * s[i] ** 2 + w[j] * s[j] ** 2 + w[i] * w[j] / total * (m[i] - m[j]) ** 2))
+    sd = np.sqrt(w[i] * s[i] ** 2 + w[j] * s[j] ** 2 + w[i] * w[j] / total * (m[i] - m[j]) ** 2)
     sd /= np.sqrt(total)
     costs = w[i] * np.log(sd / s[i]) + w[j] * np.log(sd / s[j])
     options = [
@@ -146,16 +146,22 @@ def with_logistic_tails(data: Observations, model: Model) -> Optimum | None:
 
 
 def fit_mixtures(
-    data: Observations, plain: list[Optimum], points: np.ndarray, weights: np.ndarray, most: int
+    data: Observations,
+    plain: list[Optimum],
+    points: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+    handicap: float = 0.0,
 ) -> list[Optimum]:
     """The best few mixtures with no series, grown from the normal among the ``plain`` fits."""
     normal = [f.model for f in plain if (f.model.base.shape, f.model.base.size) == ("normal", 2)]
     if not normal:
         return []
     base = normal[0].base
+    frame = replace(base.frame, floor=2 * base.frame.floor)
     single = replace(
         normal[0],
-        base=Mixture("normal", 3, base.support, replace(base.frame, floor=2 * base.frame.floor)),
+        base=Mixture("normal", 3, base.support, frame, handicap),
         params=np.append(normal[0].params, 0.0),
     )
     fits = grow_mixtures(data, single, points, weights, most)

@@ -34,8 +34,11 @@ class Mixture(Base):
     """K components of one shape. The parameters are K locations, log scales and log weights.
 
     The weights are normalised afterwards. Each has an exponential prior, so that their shares are
-    uniform and the priors of all the parameters are independent.
+    uniform and the priors of all the parameters are independent. ``handicap`` is taken from the
+    family's log prior odds.
     """
+
+    handicap: float = 0.0
 
     @property
     def count(self) -> int:
@@ -143,7 +146,7 @@ class Mixture(Base):
     def log_prior_odds(self) -> float:
         """Laplace's method sees one of the K! orders in which the components could be listed."""
         cost = _COST_OF_SECOND + _COST_OF_FURTHER * (self.count - 2) if self.count > 1 else 0.0
-        return gammaln(self.count + 1) - cost
+        return gammaln(self.count + 1) - cost - self.handicap
 
     @property
     def prior_precision(self) -> np.ndarray:

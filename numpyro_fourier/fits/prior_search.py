@@ -23,6 +23,9 @@ _MAX_MESHES = 4
 _UNDERSMOOTHING = 3.0
 # Fewer rows than this cannot inform a skew and a tail weight, or one more component.
 _MIN_FOR_SHAPE = 15
+# Noise hides the widths of a mixture's components, so where a series does nearly as well, it gives
+# the better prior and the narrower band. A mixture has to lead by this many nats.
+_MIXTURE_HANDICAP = 5.0
 # Coefficients from this many rows are near enough to choose the shape for all of them.
 _PILOT_ROWS = 4000
 # The shape is chosen again if the coefficients then gain this many nats, and this many a row.
@@ -83,7 +86,8 @@ def select_shape(
     for attempt in range(_MAX_MESHES):
         kernel = build_kernel(rows, counts, edges, frame, None)
         plain = fit_bases(kernel, bases, layout.guesses, with_mass)
-        starts = promising_starts(plain + fit_mixtures(kernel, plain, anchors, weights, most))
+        mixtures = fit_mixtures(kernel, plain, anchors, weights, most, _MIXTURE_HANDICAP)
+        starts = promising_starts(plain + mixtures)
         finer = outgrown(starts) if attempt < 2 else None
         if finer is None:
             fits = search(kernel, starts, num_freqs, smoothness)

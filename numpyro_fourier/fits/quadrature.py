@@ -20,6 +20,8 @@ _PROBES = np.concatenate([[-1.0, -1 + 1e-5], POINTS[1:-1], [1 - 1e-5, 1.0]])
 _WEIGHTED = [0, *range(2, 9), 10]
 _MAX_DEPTH = 120
 _MAX_PANELS_PER_ROW = 1500
+# A variance may be this many times less accurate than the integral itself.
+_VARIANCE_SLACK = 100.0
 
 LogLikelihood = Callable[[np.ndarray, np.ndarray], np.ndarray]
 LogDensity = Callable[[np.ndarray], np.ndarray]
@@ -79,6 +81,15 @@ def _assess(
     return top + log_half, values.T, np.stack([mass, np.abs(first) + np.abs(second)], 1), hidden
 
 
+def _leverage(
+    row: np.ndarray, shares: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> np.ndarray:
+    """Each panel's squared distance from its row's mean, over the row's variance, roughly."""
+    middle = (lower + upper) / 2
+    squares = (middle - np.bincount(row, shares * middle)[row]) ** 2 + (upper - lower) ** 2 / 12
+    return squares / np.bincount(row, shares * squares)[row]
+
+
 @np.errstate(all="ignore")
 def integrate(
     log_likelihood: LogLikelihood,
@@ -92,7 +103,8 @@ def integrate(
 
     ``log_likelihood(rows, t)`` takes one row of nodes for each entry of ``rows``. A hint is a
     guess at a row's peak, which reveals a spike or a narrow support that no node would touch.
-    No panel of a row straddles its entry in ``breaks``.
+    ``breaks`` is for a posterior's summaries: no panel of a row then straddles its entry, and a
+    faint, distant peak is resolved as well as the variance needs.
     """
     num_rows, num_panels = len(hints), len(edges) - 1
     row, parent = np.divmod(np.arange(num_rows * num_panels), num_panels)
@@ -140,6 +152,9 @@ def integrate(
         errors = size * sums[:, 1] / total[row]
         middle = (lower + upper) / 2
         split = (errors > tolerance) | (hidden > log_total[row] - 30)
+        if breaks is not None:
+            leverage = _leverage(row, size * sums[:, 0] / total[row], lower, upper)
+            split |= errors * leverage > _VARIANCE_SLACK * tolerance
         split &= (lower < middle) & (middle < upper) & np.isfinite(log_total[row])
         split &= (np.bincount(row)[row] < _MAX_PANELS_PER_ROW) & (depth < _MAX_DEPTH)
 

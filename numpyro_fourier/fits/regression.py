@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from numpyro_fourier.fits.bases import Frame
 from numpyro_fourier.fits.design import Design, are_constant
@@ -35,13 +36,16 @@ _MAX_LOG_SCALE = 150.0
 
 @dataclass(frozen=True)
 class Regression:
-    """The coefficients b and g, joined, with the covariates' means and the coefficients' priors."""
+    """The coefficients b and g, joined, with the covariates' means and the coefficients' prior.
+
+    Under that prior they are ``start + root @ z``, where z is standard normal.
+    """
 
     design: Design
     coefs: np.ndarray
     means: np.ndarray
     start: np.ndarray
-    widths: np.ndarray
+    root: np.ndarray
 
     @np.errstate(over="ignore")
     def place(self, rows: Rows, centred: bool = True) -> Rows:
@@ -106,13 +110,17 @@ def first_guess(design: Design, rows: Rows, counts: np.ndarray, all_rows: Rows) 
     coefs[constant] = (level - means @ coefs) / means[constant]
     spread = np.hypot(anchors[known].std(), typical)
     widths = np.repeat([_MEAN_WIDTH * spread, _SCALE_WIDTH], design.widths) / sds
-    return Regression(design, coefs, means, coefs, widths)
+    # An intercept's prior is for its value at the covariates' means. At zero, which may be as far
+    # off as the year 0, it would pin down the slopes and shrink their errors.
+    root, varying = np.diag(widths), ~constant & (np.arange(len(coefs)) < design.widths[0])
+    root[constant] -= means * widths * varying / means[constant, None]
+    return Regression(design, coefs, means, coefs, root)
 
 
 class Profile(NamedTuple):
     """The objective at some coefficients, with the shape at its best for them.
 
-    The gradient and information are in units of the priors' widths. ``intercept`` is the score
+    The gradient and information are for the z of the coefficients' prior. ``intercept`` is the score
     statistic for a constant column in X.
     """
 
@@ -133,7 +141,8 @@ class Profile(NamedTuple):
 
     @property
     def errors(self) -> np.ndarray:
-        return self.regression.widths * np.sqrt(np.diag(np.linalg.inv(self.information)))
+        root = self.regression.root
+        return np.sqrt(np.diag(root @ np.linalg.solve(self.information, root.T)))
 
 
 def _node_scores(model: Model, nodes: np.ndarray) -> np.ndarray:
@@ -166,8 +175,9 @@ def _profile(
     model, size = fit.model, len(regression.coefs)
     edges = refine_mesh(model.log_density, edges, 1e-6)
     at_nodes = _node_scores(model, mesh_nodes(edges)[0])
-    units = np.append(regression.widths, model.base.frame.spread)
-    z = (regression.coefs - regression.start) / regression.widths
+    spread = model.base.frame.spread
+    units = block_diag(regression.root, spread)
+    z = np.linalg.solve(regression.root, regression.coefs - regression.start)
     value = log_prior(model, fit.smoothness)[0] - z @ z / 2
     if rows.point_mass_at is not None:
         value += null_rows(counts.sum()) * np.log(model.point_mass_prob)
@@ -178,8 +188,8 @@ def _profile(
         expected = masses @ at_nodes
         scores = regression.scores(part, *expected[:, :2].T)
         if rows.point_mass_at is not None:
-            scores += masses[:, -1:] * _mass_scores(regression, part, 1e-6 * units[-1])
-        scores = np.hstack([scores * units, expected[:, 2:]])
+            scores += masses[:, -1:] * _mass_scores(regression, part, 1e-6 * spread)
+        scores = np.hstack([scores @ units, expected[:, 2:]])
         value += counts[block] @ log_marginal
         gradient += counts[block] @ scores[:, : size + 1]
         information += (scores.T * counts[block]) @ scores
@@ -212,7 +222,7 @@ def maximise_coefs(
     for _ in range(_MAX_STEPS):
         if now.promise < _SETTLED:
             break
-        step = now.step * regression.widths
+        step = regression.root @ now.step
         stretch = np.abs(w @ regression.design.split(step)[1]).max()
         reach = min(reach, _MAX_STRETCH / max(stretch, 1e-9))
         for _ in range(_MAX_HALVINGS if now.promise > _NEGLIGIBLE else 2):

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
-
 # Below this, softplus(x) is exp(x) to every digit, even once multiplied by a sharpness.
 _LINEAR = -60.0
 
