@@ -3,15 +3,17 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import xlogy
 
 from numpyro_fourier.fits import inputs, samples
 from numpyro_fourier.fits.bases import Frame, candidate_bases
+from numpyro_fourier.fits.growth import fit_mixtures
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.selection import (
     MAX_CHOSEN_FREQS,
-    fit_base,
+    fit_bases,
     most_central,
     polish,
     promising_starts,
@@ -22,6 +24,12 @@ from numpyro_fourier.fits.threads import one_blas_thread
 
 # Fewer distinct values than this cannot inform a skew and a tail weight.
 _MIN_FOR_SHAPE = 15
+# A mixture has at most one component for this many distinct values.
+_VALUES_PER_COMPONENT = 8
+# Even Cauchy data leave a gap this many times their extent only once in 10,000 samples.
+_STRAY_GAP = 1e4
+# The frame is no wider than this many times the core of the data, however far an outlier lies.
+_MAX_SPREAD = 100.0
 
 
 class DensityFit(Fit):
@@ -37,6 +45,7 @@ def fit_density(
     num_freqs: int | None = None,
     smoothness: float | None = None,
     period: float | None = None,
+    point_mass_at: float | None = None,
 ) -> DensityFit:
     """Estimate the density of one variable, with nothing to tune.
 
@@ -46,16 +55,18 @@ def fit_density(
 
     Args:
         data: One number for each row: a list, an array, a Series or a single-column frame.
-        support: ``"real"``, ``"positive"``, ``"circle"`` or ``(low, high)``.
-        weights: How many times each row occurs. Weights too small to be counts, such as those
-            that sum to 1, are taken as relative.
+        support: ``"real"``, ``"positive"``, ``"circle"`` or ``(low, high)``, of which either
+            end may be infinite. An interval includes its ends, and a half-line does not.
+        weights: How many times each row occurs. Fractional weights are taken as relative.
         num_freqs: The number of frequencies, at most 256. ``None`` chooses it, up to 128.
         smoothness: The weight of the roughness penalty. ``None`` chooses it.
         period: The length of the circle, such as 360 or 24. ``None`` means 2 pi.
+        point_mass_at: A value, usually 0, that rows may equal exactly. Its share is counted apart,
+            and ``distribution`` describes the other rows.
 
     Returns:
-        The fit, with ``distribution``, ``log_likelihood``, ``num_freqs``, ``smoothness`` and
-        ``band``.
+        The fit, with ``distribution``, ``point_mass_prob``, ``log_likelihood``, ``num_freqs``,
+        ``smoothness`` and ``band``.
 
     Raises:
         ValueError: If the data are empty, constant, missing, infinite or outside the support.
@@ -71,8 +82,16 @@ def fit_density(
     domain = parse_support(support, period)
     values = inputs.as_vector(data, "data")
     counts, factor = inputs.as_weights(weights, len(values))
-    domain.check(values, counts > 0)
-    values, counts = values[counts > 0], counts[counts > 0]
+    point = domain.point_mass(point_mass_at)
+    at_point = np.zeros(len(values), bool) if point is None else domain.equals(values, point)
+    at_mass, used = counts[at_point].sum(), (counts > 0) & ~at_point
+    domain.check(values, used)
+    values, counts = values[used], counts[used]
+    if at_mass and (not len(values) or np.ptp(values) == 0):
+        raise ValueError(
+            f"Apart from `point_mass_at`, {point:g}, `data` has fewer than two distinct values, "
+            "which leaves no density to fit."
+        )
     if domain.kind == "circle":
         if period is None and np.abs(values).max() > 4 * np.pi:
             inputs.warn(
@@ -81,23 +100,30 @@ def fit_density(
             )
         if values.min() >= 0:
             domain = Support("circle", 0.0, domain.width)
-        values = domain.link(values)
+        values, point = domain.link(values), domain.point_mass(point_mass_at)
     inputs.check_varies(values)
     values, index = np.unique(values, return_inverse=True)
     counts = np.bincount(index, counts)
 
     # Relative weights say nothing about ties, so repeats are then counted by rows.
     repeats = counts if factor == 1 else np.bincount(index)
-    _check_for_atom(values, repeats)
+    has_atom = _check_for_atom(values, repeats)
+    _check_for_strays(domain.link(values), values, counts)
     step = samples.rounding_step(values, repeats)
+    if factor == 1 and samples.are_copies(values, counts):
+        # Copies say no more than weights do. The commonest value may be an atom, so is left out.
+        factor = inputs.kish_factor(np.delete(counts, counts.argmax()))
     penalty = None if smoothness is None else smoothness * factor
     fits = _select(values, counts * factor, step, domain, num_freqs, penalty)
 
     model, t = fits[0].model, domain.link(values)
-    _check_agreement(model, values, counts * factor, step)
+    if not has_atom:
+        _check_agreement(model, values, counts * factor, step)
     log_likelihood = counts @ (model.log_density(t) - domain.log_jacobian(t))
+    prob = at_mass / (at_mass + counts.sum())
+    log_likelihood += xlogy(at_mass, prob) + counts.sum() * np.log1p(-prob)
     chosen = fits[0].smoothness / factor if smoothness is None else smoothness
-    return DensityFit(fits, log_likelihood, chosen)
+    return DensityFit(fits, log_likelihood, chosen, point, prob)
 
 
 def _select(
@@ -114,6 +140,7 @@ def _select(
     spread = 1.25 * np.average(np.abs(t - centre), weights=counts)
     mean = np.average(t, weights=counts)
     sd = spread * np.sqrt(np.average(((t - mean) / spread) ** 2, weights=counts))
+    spread = min(spread, _MAX_SPREAD * core)
     # Below the spacing of the values a base could only be shrinking onto a tie.
     floor = 0.25 * np.quantile(np.diff(t), 0.25 if step else 0.1)
     frame = Frame(centre, spread, min(floor, spread / 2))
@@ -128,21 +155,37 @@ def _select(
             max_freqs = int(min(MAX_CHOSEN_FREQS, support.width / step))
     else:
         data = samples.as_points(t, counts, centre, core)
-    starts = promising_starts(
-        fit_base(data, base, [(centre, core), (mean, sd)], point_mass=False)
-        for base in candidate_bases(support, frame, max_size, latent=False)
-    )
+    bases = candidate_bases(support, frame, max_size, latent=False)
+    plain = fit_bases(data, bases, [(centre, core), (mean, sd)], point_mass=False)
+    most = len(values) // _VALUES_PER_COMPONENT
+    starts = promising_starts(plain + fit_mixtures(data, plain, t, counts, most))
     fits = most_central(search(data, starts, num_freqs, smoothness, max(max_freqs, 2)))
     return [polish(data, fits[0]), *fits[1:]]
 
 
-def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> None:
-    """Warn of one value that is far commoner than rounding could make it."""
+def _check_for_atom(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Warn of one value that is far commoner than rounding could make it, and say if one is."""
     second, first = np.partition(counts, -2)[-2:]
-    if first > max(10 * second, 0.05 * counts.sum()):
+    if found := bool(first > max(10 * second, 0.05 * counts.sum())):
         inputs.warn(
             f"{first / counts.sum():.0%} of `data` equals {values[counts.argmax()]:.10g} exactly, "
-            "which no density can describe. Count those rows apart and fit the rest."
+            "which no density can describe. Pass it as `point_mass_at`, to count those rows apart."
+        )
+    return found
+
+
+def _check_for_strays(t: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+    """Warn of a few values that lie absurdly far from the rest, as codes for missing data do."""
+    lower, upper = np.searchsorted(np.cumsum(counts), counts.sum() * np.array([0.1, 0.9]))
+    gaps, index = np.diff(t), np.arange(len(t) - 1)
+    above = (index >= upper) & (gaps > _STRAY_GAP * (t[:-1] - t[lower]))
+    below = (index < lower) & (gaps > _STRAY_GAP * (t[upper] - t[1:]))
+    strays = np.concatenate([values[1:][above], values[:-1][below]])
+    if upper > lower and len(strays):
+        inputs.warn(
+            f"`data` holds {strays[0]:.6g}, far beyond the rest, which lie mostly between "
+            f"{values[lower]:.6g} and {values[upper]:.6g}. It distorts the fit and its band. "
+            "If it is a code for a missing value, remove those rows."
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from numpyro_fourier.fits.rowwise import NoUnknowns
 from numpyro_fourier.fits.supports import Support
 
 # Every call has this shape, so a likelihood is compiled once for any number of rows.
@@ -48,7 +49,7 @@ class Likelihood:
     def _distribution(self, u: Any, row: list[Any]) -> tuple[dist.Distribution, Any]:
         """The function sees a data set of one row, so that it may index columns."""
         data, *covariates = (column[None] for column in row)
-        result = self.function(jnp.reshape(u, (1,)), *covariates)
+        result = NoUnknowns(self.function)(jnp.reshape(u, (1,)), *covariates)
         if not isinstance(result, dist.Distribution):
             raise TypeError(
                 f"`likelihood` returned {type(result).__name__}. It must return a NumPyro "
@@ -101,9 +102,6 @@ class Likelihood:
                     ) from error
                 result[start:stop] = np.asarray(values)[: stop - start]
         return result
-
-    def at_links(self, columns: list[np.ndarray], rows: np.ndarray, t: np.ndarray) -> np.ndarray:
-        return self.at_values(columns, rows, self.support.unlink(np.clip(t, *self.limits)))
 
     def complaint(self, columns: list[np.ndarray], row: int, u: float) -> str | None:
         """NumPyro's objection to the distribution's arguments for one row and u, if it has one.

@@ -1,11 +1,11 @@
 """The search for the base, number of frequencies and smoothness with the most evidence."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from numpyro_fourier.fits.bases import Base
+from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Observations
 from numpyro_fourier.fits.optimum import Optimum, log_posterior, maximise
@@ -24,6 +24,8 @@ _COST_OF_DOUBLING = 0.2
 _FLAT_BONUS = 0.5
 # A base this many nats behind the best, and no longer catching up, is dropped.
 _HOPELESS = 4.0
+# A base this many nats behind another, before either has a series, may yet overtake it.
+_CONTENDER = 2.5
 
 
 class _Path:
@@ -97,23 +99,40 @@ class _Path:
                     self._fit(size, level + half, self.fits[size, level].model)
 
 
-def fit_base(
-    data: Observations, base: Base, guesses: Iterable[tuple[float, float]], point_mass: bool
-) -> Optimum | None:
-    """Fit the base alone, from the best of some guesses at its location and size."""
-    starts = [
-        Model(base, base.start(*guess), np.zeros(0, complex), np.zeros(int(point_mass)))
-        for guess in guesses
-    ]
-    start = max(starts, key=lambda model: log_posterior(data, model, 0.0))
-    return maximise(data, start, 0.0, max_steps=100)
+def fit_bases(
+    data: Observations, bases: list[Base], guesses: list[tuple[float, float]], point_mass: bool
+) -> list[Optimum]:
+    """Fit each base alone, from the best of some guesses at its location and size."""
+    fits = []
+    for base in bases:
+        starts = [
+            Model(base, base.start(*guess), np.zeros(0, complex), np.zeros(int(point_mass)))
+            for guess in guesses
+        ]
+        start = max(starts, key=lambda model: log_posterior(data, model, 0.0))
+        fits.append(maximise(data, start, 0.0, max_steps=100))
+    return [fit for fit in fits if fit]
 
 
-def promising_starts(fits: Iterable[Optimum | None]) -> list[Model]:
-    """Leave out a base whose skew and tails do not pay for themselves even with no series."""
-    found = [fit for fit in fits if fit]
-    plain = max((f.log_evidence for f in found if f.model.base.size <= 2), default=-np.inf)
-    return [f.model for f in found if f.model.base.size <= 2 or f.log_evidence > plain - 2]
+def promising_starts(fits: list[Optimum]) -> list[Model]:
+    """The bases worth a series, judged without one.
+
+    A warp has to pay for itself, and only the best two are kept. An edge, and a mixture, must be
+    nearly the best of its rivals, or a series would merely carve other shapes out of it.
+    """
+    fits = sorted(fits, key=lambda fit: -fit.log_evidence)
+
+    def contenders(some: list[Optimum], rivals: list[Optimum]) -> list[Optimum]:
+        bar = rivals[0].log_evidence - _CONTENDER if rivals else -np.inf
+        return [fit for fit in some if fit.log_evidence > bar]
+
+    mixed = [fit for fit in fits if isinstance(fit.model.base, Mixture)]
+    single = [fit for fit in fits if not isinstance(fit.model.base, Mixture)]
+    plain = [fit for fit in single if fit.model.base.size <= 2]
+    edged = [fit for fit in single if fit.model.base.has_edges]
+    warped = [fit for fit in single if fit.model.base.size > 2 and not fit.model.base.has_edges]
+    chosen = plain + contenders(warped[:2], plain) + contenders(edged[:1], single)
+    return [fit.model for fit in chosen + contenders(mixed, fits)]
 
 
 def search(
@@ -130,12 +149,14 @@ def search(
     else:
         sizes = [size for size in _SIZES if size < num_freqs] + [num_freqs]
 
-    alive = paths
-    for size in sizes:
-        for path in alive:
-            path.climb(size)
-        if size < sizes[-1]:
-            alive = _survivors(alive, size, sizes[-1], num_freqs is not None)
+    # A mixture's early lead says nothing of what a longer series could do for a plain base.
+    for mixed in (False, True):
+        alive = [path for path in paths if isinstance(path.start.base, Mixture) == mixed]
+        for size in sizes:
+            for path in alive:
+                path.climb(size)
+            if size < sizes[-1]:
+                alive = _survivors(alive, size, sizes[-1], num_freqs is not None)
 
     if not any(path.evidence(num_freqs) > -np.inf for path in paths):
         raise RuntimeError(
@@ -160,7 +181,10 @@ def most_central(fits: list[Optimum]) -> list[Optimum]:
     close = [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _HOPELESS]
     leader = fits[0].model
     size = 8 * max(fit.model.num_freqs for fit in close) + 128
-    t = leader.base.quantiles((np.arange(size) + 0.5) / size, leader.params)
+    # Nodes for each kind of base, since a mixture may have a peak that the others lack.
+    kinds = {fit.model.base: fit.model.params for fit in reversed(close)}
+    t = np.unique(np.concatenate([base.rule(size, params)[0] for base, params in kinds.items()]))
+    t = np.append(t[: -1 : max(len(kinds) // 2, 1)], t[-1])
     reach = (t[-1] - t[0]) * np.geomspace(0.005, 100, 100)
     t = np.concatenate([t[0] - reach[::-1], t, t[-1] + reach])
     t = np.clip(t, *leader.base.support.link_range)
