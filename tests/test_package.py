@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -41,12 +42,28 @@ def imported_by(folder):
 
 @pytest.mark.parametrize("half", ["density", "almond"])
 def test_density_and_almond_do_not_import_each_other(half):
-    ours = {name for name in imported_by(f"numpyro_fourier/{half}") if "numpyro_fourier" in name}
-    assert {name.partition(".")[2].split(".")[0] for name in ours} == {
-        half,
-        "columns",
-        "global_sites",
-    }
+    ours = {name for name in imported_by(f"numpyro_fourier/{half}") if "numpyro_fourier." in name}
+    assert {name.split(".")[1] for name in ours} <= {half, "columns", "global_sites", "threads"}
+
+
+@pytest.mark.parametrize(("layer", "above"), [("model", "joint|fit|report"), ("fit", "report")])
+def test_the_engine_imports_in_one_direction(layer, above):
+    names = imported_by(f"numpyro_fourier/almond/{layer}")
+    assert not [name for name in names if re.search(rf"almond\.({above}|inference)\b", name)]
+
+
+@pytest.mark.parametrize(("folder", "other"), [("tests", "benchmarks"), ("benchmarks", "tests")])
+def test_tests_and_benchmarks_do_not_import_each_other(folder, other):
+    assert not [name for name in imported_by(folder) if name.split(".")[0] == other]
+
+
+def test_every_import_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = project["dependencies"] + extras["enumeration"] + extras["examples"]
+    used = {name.split(".")[0] for name in imported_by("numpyro_fourier")}
+    used -= {"numpyro_fourier", *sys.stdlib_module_names}
+    assert used <= {name.partition(">=")[0] for name in declared}
 
 
 def test_the_references_do_not_import_the_package():

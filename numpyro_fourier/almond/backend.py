@@ -4,7 +4,6 @@ The engine's functions follow their inputs. Given NumPy arrays they run at once,
 is compiled, which makes a first answer quick. Given JAX arrays they can be put under ``jit``.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import ThreadpoolController
+
+from numpyro_fourier.threads import one_blas_thread
 
 Array = Any  # of NumPy or of JAX
 Key = Any  # a NumPy generator on the host, and a JAX key otherwise
@@ -23,16 +23,12 @@ def namespace(array: Array) -> Any:
     return jnp if isinstance(array, jax.Array) else np
 
 
-_thread_pools = functools.cache(ThreadpoolController)
-
-
 @contextmanager
 def on_host(double: bool) -> Iterator[None]:
     """Work on one device, in float64 or float32. NaN and overflow are dealt with by value."""
     # Accelerators otherwise round float32 matrix products to 10 bits.
     with jax.enable_x64(double), jax.default_matmul_precision("highest"), jax.set_mesh(None):
-        # Idle BLAS threads spin, and starve those of XLA.
-        with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
+        with np.errstate(all="ignore"), one_blas_thread():
             yield
 
 

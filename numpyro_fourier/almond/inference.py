@@ -46,8 +46,8 @@ class ALMOND:
 
     :meth:`fit` gives the whole answer in one call. :meth:`init`, :meth:`update` and :meth:`run` are
     SVI's loop, and the methods that follow those take the model's arguments again, for the same or
-    new data. They also take ``init_state=``, a state whose chains they start from. Every method takes
-    ``model_kwargs=``, a dict for a model's keyword that clashes with one of the method's own.
+    new data. They also take ``init_state=``, a state whose chains they start from. Every method
+    takes ``model_kwargs=``, a dict for a model's keyword that clashes with one of the method's own.
 
     Args:
         model: A NumPyro model.
@@ -106,8 +106,8 @@ class ALMOND:
             call = self._bind(args, kwargs)
             if call.is_traced:
                 raise TypeError(
-                    "ALMOND looks at the data here, so this cannot run under jit or vmap. Call init "
-                    "outside, and transform update."
+                    "ALMOND looks at the data here, so this cannot run under jit or vmap. Call "
+                    "init outside, and transform update."
                 )
             yield call
 
@@ -134,7 +134,8 @@ class ALMOND:
     ) -> ALMONDState:
         if _is_traced(rng_key):
             raise TypeError(
-                "init and run cannot run under jit or vmap. Call init outside, and transform update."
+                "init and run cannot run under jit or vmap. Call init outside, and transform "
+                "update."
             )
         with self._on_host(args, kwargs, backend.is_double()) as call:
             joint, state = self._start(backend.generator(rng_key), call, init_params)

@@ -130,8 +130,8 @@ class Joint:
             return Derivative(units, slope, score, squares + namespace(theta).zeros(len(score)))
 
         def traced(direction: tuple) -> Derivative:
-            dz = jax.numpy.broadcast_to(direction[1], z.shape[1:])
-            dz = {name: x[0] for name, x in self.packing.unpack(dz[None]).items()}
+            packed = jax.numpy.broadcast_to(direction[1], z.shape[1:])
+            dz = {name: x[0] for name, x in self.packing.unpack(packed[None]).items()}
             inputs = (theta, self.packing.unpack(z), len(z), direction[0], dz)
             return reduce(self.programs.traced_curvature(*inputs))
 

@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from numpyro_fourier.fits.model import Expansion
 from numpyro_fourier.fits.optimum import Optimum
-from numpyro_fourier.fits.threads import one_blas_thread
+from numpyro_fourier.threads import one_blas_thread
 
 _DRAWS = 4000
 _BLOCK = 256

@@ -20,7 +20,7 @@ from numpyro_fourier.fits.selection import (
     search,
 )
 from numpyro_fourier.fits.supports import Support, parse_support
-from numpyro_fourier.fits.threads import one_blas_thread
+from numpyro_fourier.threads import one_blas_thread
 
 # Fewer distinct values than this cannot inform a skew and a tail weight.
 _MIN_FOR_SHAPE = 15

@@ -14,7 +14,7 @@ from numpyro_fourier.fits.marginals import combine
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.quadrature import Panels
 from numpyro_fourier.fits.rows import Rows
-from numpyro_fourier.fits.threads import one_blas_thread
+from numpyro_fourier.threads import one_blas_thread
 
 _TOLERANCE = 1e-6
 # Quantiles and probabilities are worked out this many at a time, which stays in the cache.

@@ -26,7 +26,7 @@ from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.rows import Rows, distinct_rows, stratified
 from numpyro_fourier.fits.rowwise import check_rowwise
 from numpyro_fourier.fits.supports import parse_support
-from numpyro_fourier.fits.threads import one_blas_thread
+from numpyro_fourier.threads import one_blas_thread
 
 # A score statistic above this, five standard errors, shows that the mean lacks an intercept.
 _NEEDS_INTERCEPT = 25.0

@@ -1,18 +1,20 @@
 """Pictures of a density, and of how a fitted prior shrinks estimates."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from numpyro_fourier.almond.report.fitted import ALMONDFit
 from numpyro_fourier.fits.inputs import as_vector
 from numpyro_fourier.fits.prior import PriorFit
 from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.samples import rounding_step
 from numpyro_fourier.fits.supports import Support
-from numpyro_fourier.plots.canvas import BLUE, GREY, VERMILION, column_name, pyplot
+from numpyro_fourier.plots.canvas import BLUE, GREY, VERMILION, column_name, plain, pyplot
 
 _POINTS = 800
 _LEVELS = np.linspace(0.001, 0.999, 201)
@@ -114,25 +116,40 @@ def _latent_name(fit: PriorFit) -> str:
     return f"e, where the latent is {mean}{scale}e" if mean or scale else "latent value"
 
 
-def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) -> Any:
+def plot_density(
+    fit_or_distribution: Any, data: Any = None, *, site: str | None = None, ax: Any = None
+) -> Any:
     """Draw a density, with a fit's 95% band and a histogram of the data.
 
     A density on the circle gets polar axes. A point mass is marked with its probability, and the
     curve, band and histogram are scaled to what remains. Very long tails are cut off.
 
     Args:
-        fit_or_distribution: The result of ``fit_density`` or ``fit_prior``, or any continuous
-            scalar NumPyro distribution.
+        fit_or_distribution: The result of ``fit_density``, ``fit_prior`` or ``ALMOND.fit``, or
+            any continuous scalar NumPyro distribution.
         data: Values to show as a histogram. The name of a Series labels the axis.
+        site: For the result of ``ALMOND.fit``, the sample site whose distribution to draw.
         ax: The Matplotlib axes to draw on. ``None`` makes a new figure.
 
     Returns:
         The axes.
     """
-    plt, source = pyplot(), fit_or_distribution
+    if isinstance(fit_or_distribution, ALMONDFit) != (site is not None):
+        raise TypeError(
+            '`site` goes with the result of ALMOND.fit, as in plot_density(fit, site="u").'
+        )
+    if site is None:
+        return _draw(fit_or_distribution, data, ax)
+    with jax.enable_x64(fit_or_distribution._double):
+        source = fit_or_distribution.distribution(site)
+        return _draw(source, data, ax, site, partial(fit_or_distribution.band, site))
+
+
+def _draw(source: Any, data: Any, ax: Any, site: str | None = None, limits: Any = None) -> Any:
+    plt, limits = pyplot(), source.band if isinstance(source, Fit) else limits
     if not isinstance(source, Fit | dist.Distribution):
         raise TypeError(
-            "plot_density takes the result of fit_density or fit_prior, or a NumPyro "
+            "plot_density takes the result of fit_density, fit_prior or ALMOND.fit, or a NumPyro "
             f"distribution; got {type(source).__name__}. For a model, use fitted_distribution."
         )
     if isinstance(source, dist.Distribution) and (source.shape() or source.is_discrete):
@@ -165,19 +182,19 @@ def plot_density(fit_or_distribution: Any, data: Any = None, *, ax: Any = None) 
         heights, widths = shown * heights, unit * np.diff(edges)
         ax.bar(unit * edges[:-1], heights, widths, align="edge", color=GREY, lw=0, label="data")
         height = max(height, heights.max())
-    if isinstance(source, Fit):
-        lower, upper = (share * limit for limit in source.band(curve.grid))
+    if limits:
+        lower, upper = (share * limit for limit in limits(curve.grid))
         band = {"color": BLUE, "alpha": 0.25, "lw": 0, "zorder": 1.5, "label": "95% band"}
         ax.fill_between(unit * curve.grid, lower, upper, **band)
         height = max(height, min(upper[10:-10].max(), 1.5 * height))
-    label = "fitted prior" if prior else "fit" if isinstance(source, Fit) else "density"
+    label = "fitted prior" if prior else "fit" if limits else "density"
     ax.plot(unit * curve.grid, share * curve.density, color=BLUE, lw=1.8, label=label)
     if fit and point is not None:
         label = f"point mass, probability {fit.point_mass_prob:.2f}"
         ax.axvline(unit * point, color=VERMILION, ls="--", label=label)
 
     ax.set_ylim(0, max(1.08 * height, earlier))
-    name = column_name(data, _latent_name(prior) if prior else "value")
+    name = column_name(data, _latent_name(prior) if prior else plain(site or "value"))
     if polar:
         _label_circle(ax, curve.support)
         ax.set_xlabel(name)

@@ -188,7 +188,7 @@ def sweep(
     observe: Callable[[Any, Array], Any] = lambda so_far, _: so_far,
     observed: Any = None,
 ) -> Swept:
-    """Move every unit ``num_moves`` times, a number that may be traced, folding in each position."""
+    """Move every unit ``num_moves`` times, which may be traced, folding in each position."""
     xp, structure, factor = namespace(z), joint.structure, tuning.factor
     large = structure.pattern is not None
     rotates = large and kernel.step_size is None and type(kernel) in (MALA, ULA)

@@ -60,7 +60,9 @@ def with_automatic_axes(
     leaves, treedef = jax.tree.flatten((state, args, kwargs))
 
     def traced(arrays: dict[int, jax.Array]) -> Any:
-        state, args, kwargs = treedef.unflatten(arrays.get(k, x) for k, x in enumerate(leaves))
+        state, args, kwargs = jax.tree.unflatten(
+            treedef, [arrays.get(k, x) for k, x in enumerate(leaves)]
+        )
         return update(state, *args, **kwargs)
 
     arrays = {k: x for k, x in enumerate(leaves) if isinstance(x, jax.Array)}

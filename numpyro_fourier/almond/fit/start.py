@@ -88,9 +88,9 @@ def too_dense(joint: Joint) -> str | None:
     name = max(joint.packing.all_slots().items(), key=lambda item: item[1].size)[0]
     return (
         f"The {joint.packing.dim} coupled latents around '{name}' have a dense Hessian, or one "
-        f"whose factor is as costly, and the limit for that is {MAX_DENSE}. Write the model so that "
-        "each term reads few latents: the centred form of a time series, a sparse precision, or "
-        "basis functions for a Gaussian process."
+        f"whose factor is as costly, and the limit for that is {MAX_DENSE}. Write the model so "
+        "that each term reads few latents: the centred form of a time series, a sparse "
+        "precision, or basis functions for a Gaussian process."
     )
 
 
@@ -219,7 +219,7 @@ def same_units(a: Packing, b: Packing) -> bool:
 
 
 def for_new_data(programs: Programs, state: ALMONDState) -> tuple[Joint, ALMONDState]:
-    """Find the structure again, and keep the chains, with their tuning if the units are the same."""
+    """Find the structure again. Keep the chains, and their tuning if the units are the same."""
     joint = examine(replace(programs, strengths=state.strengths), state.theta)
     given, rng = state.structure.packing.unpack(state.position), np.random.default_rng(state.key)
     z = positions.start_chains(joint, state.theta, rng, len(state.position), given)

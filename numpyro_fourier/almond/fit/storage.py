@@ -146,7 +146,7 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], Arrays]:
     """A file's header and its arrays by name, as the present version has them."""
     with open(path, "rb") as file:
         try:
-            archive = np.lib.npyio.NpzFile(file)
+            archive: Any = np.lib.npyio.NpzFile(file)
             if damaged := archive.zip.testzip():
                 raise ValueError(f"entry {damaged} fails its checksum")
             header = json.loads(archive["header"].item())
@@ -178,7 +178,7 @@ def _from_version_1(old: Arrays) -> Arrays:
         ("layout/units", "term_units"),
     ):
         arrays |= _listed(now, _group(old, was), _group(old, was).values())
-    optim = _group(old, "optim_state")
+    optim: dict = _group(old, "optim_state")
     if "trust" in optim:
         arrays |= {f"newton/{name}": optim.pop(name) for name in _NEWTON if name in optim}
         # Adam's moments were kept by param, and are now one vector.
@@ -239,17 +239,17 @@ def _structure(header: dict, arrays: Arrays, fresh: Structure) -> Structure:
 
 
 def _filled(like: Any, saved: list[np.ndarray], what: str) -> Any:
-    leaves, treedef = jax.tree.flatten(like)
+    leaves = jax.tree.leaves(like)
     shapes = [x.shape for x in saved], [_plain(x).shape for x in leaves]
     if shapes[0] != shapes[1]:
         raise _refuse(what, *shapes)
 
-    def as_leaf(x: np.ndarray, leaf: Any) -> Any:
+    def as_leaf(x: Any, leaf: Any) -> Any:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(x, impl=jax.random.key_impl(leaf))
         return x.astype(leaf.dtype) if leaf.dtype.kind == "V" else x
 
-    return treedef.unflatten(map(as_leaf, saved, leaves))
+    return jax.tree.unflatten(jax.tree.structure(like), map(as_leaf, saved, leaves))
 
 
 def restore(header: dict, arrays: Arrays, fresh: ALMONDState) -> ALMONDState:

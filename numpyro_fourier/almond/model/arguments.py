@@ -60,7 +60,7 @@ class _InOrder:
         ), self.keys
 
     @staticmethod
-    def unflatten(keys: tuple, values: Any) -> dict:
+    def unflatten(keys: tuple, values: Any) -> Any:
         items = zip(keys[0], values, strict=True)
         return collections.defaultdict(keys[1], items) if keys[1] else dict(items)
 

@@ -149,7 +149,7 @@ def check_weights(probe: Probe, units: Units | None) -> None:
     weighted = [site.name for site in probe.sites.latents if site.scaled]
     if not (units and weighted):
         return
-    of_unit, is_weighted = np.ones(units.count), np.zeros(units.count, bool)
+    of_unit, is_weighted = np.ones(units.num_units), np.zeros(units.num_units, bool)
     for name in weighted:
         of_unit[units.latents[name]], is_weighted[units.latents[name]] = found[name], True
     for name, unit in units.terms.items():

@@ -15,7 +15,7 @@ _HASTY = {"xla_backend_optimization_level": 1}
 Cache = dict[Hashable, Any]
 
 
-def jitted(cache: Cache, fn: Callable, **static: Hashable) -> Callable:
+def jitted(cache: Cache, fn: Callable, **static: Hashable) -> Any:
     """``jax.jit`` of ``fn``, kept in a model's cache and so freed with it."""
     key = (fn, *static.items())
     if key not in cache:
@@ -56,6 +56,7 @@ def in_chunks(call: Callable, rows: tuple, width: int, reduce: Callable = lambda
 
     ``reduce`` shrinks each chunk's results, in float64 on the host, before they are joined.
     """
+    treedef: Any
     leaves, treedef = jax.tree.flatten(rows)
     count, found, waiting = len(leaves[0]), [], []
     if not count:

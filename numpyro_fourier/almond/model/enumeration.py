@@ -163,7 +163,8 @@ class _PerUnit(Messenger):
     """Weights repeat a unit, and must not sharpen the posterior of its discrete latents."""
 
     def __init__(self, fn: Callable, first: str) -> None:
-        self.first, self.weight = first, None
+        self.first = first
+        self.weight: jax.Array | None = None
         super().__init__(fn)
 
     def process_message(self, msg: Message) -> None:

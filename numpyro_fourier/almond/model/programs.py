@@ -133,7 +133,7 @@ class Programs:
         return self.run(_products, dz, shared=(theta, z), width=max(8, self.width))
 
     def slopes(self, theta: Array, dtheta: Array, z: Params, **options: Any) -> Any:
-        """From the host: the terms' slopes along rows of ``dtheta``, which share all that they can."""
+        """From the host: the terms' slopes along rows of ``dtheta``, in forward mode."""
         return self.run(_slopes, z, shared=(theta, dtheta), width=min(4, self.width), **options)
 
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
@@ -216,7 +216,7 @@ def _evaluate(programs: Programs, theta: Array, z: Params, head: Array = None) -
 
     # In both at once, so that forward mode meets no custom_vjp that reverse mode has not opened.
     (score, slope), found = programs.gradient(total, programs.space.unravel(theta, head=head), z)
-    return Values(*found, jnp.asarray(programs.space.ravel(score), theta.dtype), slope)
+    return Values._make((*found, jnp.asarray(programs.space.ravel(score), theta.dtype), slope))
 
 
 def _curvature(programs: Programs, theta: Array, z: Params, dtheta: Array, dz: Params) -> Any:
@@ -251,5 +251,5 @@ def _by_row(fn: Callable, shared: int = 0) -> Callable:
     return rows
 
 
-_evaluations, _curvatures, _redraws = map(_by_row, (_evaluate, _curvature, _redraw))
+_evaluations, _curvatures, _redraws = _by_row(_evaluate), _by_row(_curvature), _by_row(_redraw)
 _products, _slopes = _by_row(_product, shared=2), _by_row(_slope, shared=2)

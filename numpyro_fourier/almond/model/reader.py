@@ -36,7 +36,7 @@ class Reader(handlers.substitute):
         self,
         call: Any,
         sites: Sites | None,
-        seed: jax.Array,
+        seed: Any,
         params: Params,
         latents: Params | None = None,
         *,
@@ -96,7 +96,7 @@ class Reader(handlers.substitute):
         if self._nested:
             name = self.aliases.get((self._flows, name), name)
             if self._reverse:
-                self.reversed.add(name)
+                self.reversed.add(str(name))
             if isinstance(site["scale"], jax.core.Tracer):
                 raise Refused(
                     f"Site '{name}' has a scale or frequency weights computed inside scan or cond, "
@@ -176,7 +176,8 @@ def bijection(site: Message) -> Any:
     except NotImplementedError:
         raise Refused(
             f"Latent site '{site['name']}' has support {fn.support}, which has no unconstrained "
-            "form. Reparameterise it, for example with numpyro.infer.reparam.ProjectedNormalReparam."
+            "form. Reparameterise it, for example with "
+            "numpyro.infer.reparam.ProjectedNormalReparam."
         ) from None
 
 

@@ -51,22 +51,22 @@ def pack_units(probe: Probe) -> tuple[Packing, Params, Units | None]:
         for site in sites.latents:
             unit = units.latents[site.name].reshape(site.shape + (1,) * len(site.event))
             spread[site.name] = np.broadcast_to(unit, site.shape + site.event)
-        return assign_slots(spread, units.count)
+        return assign_slots(spread, units.num_units)
 
     slots, dim = place(units)
-    if units.count * dim > max(_MAX_PADDING * sum(x.size for x in slots.values()), 2**16):
+    if units.num_units * dim > max(_MAX_PADDING * sum(x.size for x in slots.values()), 2**16):
         latents, terms = ({n: np.minimum(unit, 0) for n, unit in x.items()} for x in units[:2])
         units = Units(latents, terms, 1, units.nodes)
         slots, dim = place(units)
     if sites.batching:
         units = units._replace(terms=_tied_to_rows(probe, units))
         checks.check_batches(probe)
-    unread, spare = find_unread(probe), np.ones(units.count * dim, bool)
+    unread, spare = find_unread(probe), np.ones(units.num_units * dim, bool)
     for name, places in slots.items():
         spare[places] = False
         if name in unread:
             spare[places[unread[name]]] = True
-    packing = Packing.of(units.count, dim, slots, units.terms, spare.reshape(-1, dim))
+    packing = Packing.of(units.num_units, dim, slots, units.terms, spare.reshape(-1, dim))
     return packing, unread, units
 
 
@@ -92,7 +92,7 @@ def _tied_to_rows(probe: Probe, units: Units) -> Params:
         rows[site.name] = (
             np.full(site.shape, NONE) if axis is None else axis_index(site.shape, axis)
         )
-        if ((found != rows[site.name]) & (found != NONE)).any():
+        if np.any((found != rows[site.name]) & (found != NONE)):
             raise Refused(
                 f"Site '{site.name}' ties together rows of plate '{plate}', so they cannot be "
                 "subsampled. Drop subsample_size, or make each row read only its own latents."

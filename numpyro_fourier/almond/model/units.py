@@ -22,7 +22,7 @@ _MANY = -2
 class Units(NamedTuple):
     latents: Params  # the unit of each latent element
     terms: Params  # and of each term, or NONE if it reads no latent
-    count: int
+    num_units: int
     # For each latent site, groups of its elements of which no term reads two, and which each reads.
     nodes: dict[str, tuple[np.ndarray, Params]]
 

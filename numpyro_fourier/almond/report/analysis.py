@@ -44,12 +44,12 @@ class Directions(NamedTuple):
     projected: bool  # whether the nuisances are only some directions in a network's weights
 
     @property
-    def count(self) -> int:
+    def reported(self) -> int:
         return len(self.bounded)
 
     @property
     def all_bounded(self) -> np.ndarray:
-        return np.pad(self.bounded, (0, self.basis.shape[1] - self.count))
+        return np.pad(self.bounded, (0, self.basis.shape[1] - self.reported))
 
 
 class Penalty(NamedTuple):
@@ -197,7 +197,7 @@ def analyse(
     """``only_if_near`` spares the draws that would only confirm that a step is due."""
     directions = _directions(chains, free, rng)
     penalties = _penalties(chains, directions.basis)
-    nuisances = (directions.basis.shape[1] - directions.count) * bool(penalties)
+    nuisances = (directions.basis.shape[1] - directions.reported) * bool(penalties)
     size = _COARSEST_GRID + _POINTS_A_COEFFICIENT * nuisances
     grid = (
         fit_grid(chains, GROUPS // (1 + bool(nuisances)), size, rng)
@@ -217,7 +217,7 @@ def analyse(
         return found
 
     # The base of a learned density is weakly identified, so that its errors are costly to refine.
-    slack = 3 if directions.basis.shape[1] > directions.count else 1
+    slack = 3 if directions.basis.shape[1] > directions.reported else 1
 
     def wish(found: Information, *spent: float) -> Literal["matrix", "gradient"] | None:
         solution = _solve(steadied(found), directions)

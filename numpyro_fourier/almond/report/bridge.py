@@ -84,7 +84,7 @@ def integrals(
             chains, spent = swept(chains, rng)[0], spent + count * (2 * stages + 4)
             z = centre + about.solve(about.root(rng.standard_normal(chains.position.shape)))
             paths = ((z, betas), (chains.position, betas[::-1]))
-            works.append([_work(chains, about, centre, *path, rng) for path in paths])
+            works.append([_work(chains, about, centre, z, way, rng) for z, way in paths])
         found = _bennett(*np.array(works).swapaxes(0, 1))
         yield found._replace(value=found.value + constant), spent
         if not found.draws.min() > _OVERLAP * count * len(works):

@@ -80,8 +80,8 @@ def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:
     for name, found in others:
         if not (np.array_equal(found[0], expected[0]) and np.allclose(found[1], expected[1])):
             raise ValueError(
-                f"'{first}' and '{name}' were fitted to different data, so their likelihoods cannot "
-                "be compared. Fit both to the same rows, on the same scale."
+                f"'{first}' and '{name}' were fitted to different data, so their likelihoods "
+                "cannot be compared. Fit both to the same rows, on the same scale."
             )
     for fit in fits.values():
         fit._warn_if_unfinished(what)
@@ -95,7 +95,7 @@ def _freedom(fit: ALMONDFit) -> float:
 def compare(fits: Mapping[str, ALMONDFit]) -> Any:
     """A pandas table of fits to the same data, with the best by AIC first.
 
-    Its columns are log_likelihood, mcse, df, aic and bic. BIC counts the observations, as lme4 does.
+    Its columns are log_likelihood, mcse, df, aic and bic. BIC counts observations, as lme4 does.
     """
     import pandas
 
@@ -184,8 +184,9 @@ def likelihood_ratio_test(
     regular, statistic = _is_regular(*fits), max(2 * gain, 0.0)
     if (regular and not df > 0) or (gain < -_NESTED - noise and not fit._analysis.penalties):
         raise ValueError(
-            f"`fit` gains {gain:.2f} nats and {df:.3g} degrees of freedom over `null_fit`, so it does "
-            "not contain it. Pass the smaller model first, or use compare for models that are not nested."
+            f"`fit` gains {gain:.2f} nats and {df:.3g} degrees of freedom over `null_fit`, so it "
+            "does not contain it. Pass the smaller model first, or use compare for models that are "
+            "not nested."
         )
     if regular and num_replicates is None:
         return LikelihoodRatioTest(statistic, df, float(special.chdtrc(df, statistic)), np.zeros(0))

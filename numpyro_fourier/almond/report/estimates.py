@@ -37,8 +37,10 @@ class Entries(NamedTuple):
 
 def entries_of(analysis: Analysis, theta: np.ndarray, labels: Labels) -> Entries:
     space, directions = analysis.chains.joint.programs.space, analysis.directions
-    columns, values = directions.basis.T[: directions.count], space.entries(theta[None])[0][0]
-    by_site, names, sites, places = space.unravel(np.arange(len(values)), True), [], [], []
+    columns, values = directions.basis.T[: directions.reported], space.entries(theta[None])[0][0]
+    by_site, names = space.unravel(np.arange(len(values)), True), []
+    sites: list[str] = []
+    places: list[int] = []
     for site in sorted(site for site in space.sites if not site.nuisance):
         for path, leaf in jax.tree_util.tree_leaves_with_path(by_site[site.name]):
             names += labels.element_names(site.name + jax.tree_util.keystr(path), leaf.shape)

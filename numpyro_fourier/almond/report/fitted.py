@@ -99,14 +99,15 @@ class ALMONDFit:
         """Of the covariance, with a warning of any params that it leaves out."""
         solution = self._analysis.solution
         causes = {
-            "at a boundary, where a normal approximation fails (use profile_interval)": solution.boundary,
+            "at a boundary, where only profile_interval applies": solution.boundary,
             "not identified, since the information is singular": solution.singular
             & (not solution.absorbed),
         }
         for cause, coordinates in causes.items():
             if coordinates.any():
                 warnings.warn(
-                    f"The uncertainty in {self._entries.listed(coordinates)} is left out: that is {cause}.",
+                    f"The uncertainty in {self._entries.listed(coordinates)} is left out: that is "
+                    f"{cause}.",
                     ConvergenceWarning,
                     stacklevel=4,
                 )
@@ -118,7 +119,7 @@ class ALMONDFit:
     def to_frame(self) -> Any:
         """A pandas table with the columns estimate, std_error, lower, upper, z and p_value.
 
-        The interval is Wald's, at 95%. The two-sided test is of zero, and so says little of a scale.
+        The interval is Wald's, at 95%. The two-sided test is of zero, so says little of a scale.
         """
         import pandas
 
@@ -286,8 +287,8 @@ class ALMONDFit:
             if site.shape != latents[site.name].shape:
                 raise ValueError(
                     f"Latent site '{site.name}' has shape {site.shape} for these arguments, but "
-                    f"{latents[site.name].shape} in the fit. For new groups, name it in `redraw`. For "
-                    "known ones, keep its plate at the fitted size and select from it by index."
+                    f"{latents[site.name].shape} in the fit. For new groups, name it in `redraw`. "
+                    "For known ones, keep its plate at the fitted size and select from it by index."
                 )
         samples = tuple(
             s._replace(kind="observed") if s.name in observed else s for s in sites.samples
@@ -345,8 +346,8 @@ class ALMONDFit:
     def to_arviz(self, rng_key: jax.Array | None = None, num_samples: int = 250) -> Any:
         """Joint draws as in :meth:`sample_posterior`, in the form that the installed ArviZ expects.
 
-        The groups are those of :func:`to_arviz`, but the params are in ``posterior``. There are four
-        chains, of ``num_samples`` draws each. ``rng_key=None`` is a fixed key.
+        The groups are those of :func:`to_arviz`, but the params are in ``posterior``. There are
+        four chains, of ``num_samples`` draws each. ``rng_key=None`` is a fixed key.
         """
         key = np.zeros(2, np.uint32) if rng_key is None else rng_key
         groups = self._collect(key, _EXPORTED_CHAINS, whole(num_samples, "num_samples"), True, True)

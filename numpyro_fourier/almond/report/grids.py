@@ -17,7 +17,7 @@ _BIAS = 0.003
 
 
 class Grid(NamedTuple):
-    """Arrays of shape (groups, points, units). Each group and unit has a random shift of its own."""
+    """Arrays of shape (groups, points, units). Each group and unit has its own random shift."""
 
     points: np.ndarray
     log_proposal: np.ndarray
@@ -39,7 +39,7 @@ def weighted(chains: Chains, points: np.ndarray, log_proposal: np.ndarray) -> Gr
 
 
 def fit_grid(chains: Chains, groups: int, size: int, rng: Rng) -> Grid | None:
-    """Of at least ``size`` points. None unless the units are smooth scalars and that is affordable."""
+    """Of at least ``size`` points. None if that is too costly, or not for smooth scalars."""
     _, units, dim = chains.position.shape
     if not units or dim > 1 or not chains.joint.structure.smooth:
         return None

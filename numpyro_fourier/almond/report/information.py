@@ -162,7 +162,7 @@ def _exact(chains: Chains, basis: np.ndarray, moving: Transport) -> Information:
 def observe(
     chains: Chains, basis: np.ndarray, bounded: np.ndarray, grid: Grid | None, rng: Rng, wish: Wish
 ) -> Information:
-    """The information along the columns of ``basis``, from twice the draws while more are wished."""
+    """Along the columns of ``basis``, from twice the draws for as long as more are wished."""
     count, cost = basis.shape[1], chains.joint.cost
     if not count:
         shift, gain = chains.position[:0], chains.position[:0, :, :1]
@@ -201,7 +201,7 @@ def observe(
 def _loose_scores(
     chains: Chains, basis: np.ndarray, moving: Transport
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The scores of the rows that involve no latent, and the same over the roots of their weights."""
+    """The scores of the rows that involve no latent, and those over the roots of their weights."""
     (joint, theta), z = chains[:2], chains.position[:1]
     sites = (site for site in joint.sites.samples if site.kind != "penalty")
     if all((joint.packing.units_of(site.name, site.shape) >= 0).all() for site in sites):

@@ -51,9 +51,8 @@ def _after(state: ALMONDState, chains: Chains) -> tuple[ALMONDState, list[float]
     joint, theta, z, tuning = chains
     loss, size = -float(np.nanmean(joint.evaluate(theta, z[:4]).total)), state.space.newton.size
     means = (x.mean() if x.size else np.nan for x in (tuning.acceptance, np.exp(tuning.log_step)))
-    row = History(
-        state.step + 1, loss, *means, state.history.chain_length.max(), theta[:size], theta[:size]
-    )
+    length = state.history.chain_length.max()
+    row = History._make((state.step + 1, loss, *means, length, theta[:size], theta[:size]))
     optim, rest = state.optim_state, np.zeros(size)
     return replace(
         state,
@@ -149,7 +148,7 @@ def maximise(
     rng: Rng,
     refit: bool = False,
 ) -> Maximum:
-    """Go on from the course's state, which is on the host. A ``refit`` skips the checks of chains."""
+    """Go on from the course's state, on the host. A ``refit`` skips the checks of chains."""
     search = _Search(course, joint, spread, settings, max_steps, rng)
     chains, mixing, smoothing = search.travel(), None, smoothness.Search()
     newton_steps = setbacks = tolerable = 0
@@ -183,7 +182,7 @@ def maximise(
         last = going and search.newton and not verdict.still_to_go(analysis, *strict)
         if last:  # too short a step to change the information, or to need checking
             step = analysis.solution.step.copy()
-            step[: analysis.directions.count][analysis.solution.boundary] = 0.0
+            step[: analysis.directions.reported][analysis.solution.boundary] = 0.0
             step *= analysis.solution.gain < 4 * SAFE_GAIN
             chains = search.record(draws.moved(chains, analysis.theta_at(step), rng))
         here = height(chains, rng, GOAL * (3 if refit else 1))

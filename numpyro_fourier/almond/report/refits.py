@@ -37,9 +37,9 @@ def simulations(chains: Chains, count: int, rng: Rng, shown: bool) -> Iterator[P
                 )
                 if not silent and (site.name not in found or site.scaled):
                     raise ValueError(
-                        f"Data cannot be simulated from this model, because site '{site.name}' is a "
-                        "factor, is weighted, or has a distribution that cannot be sampled. Write "
-                        "it as an ordinary sample site, with one row for each observation."
+                        f"Data cannot be simulated from this model, because site '{site.name}' is "
+                        "a factor, is weighted, or has a distribution that cannot be sampled. "
+                        "Write it as an ordinary sample site, with one row for each observation."
                     )
             yield {site.name: found[site.name][0] for site in sites.of_kind("observed")}
             bar.update()

@@ -52,7 +52,7 @@ def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
 
 def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
     """Coordinates along which the likelihood falls on one side, and never on the other."""
-    found = np.zeros(analysis.directions.count, bool)
+    found = np.zeros(analysis.directions.reported, bool)
     chosen, steps = _profiles(analysis)
 
     def is_level(step: np.ndarray, level: float) -> bool:

@@ -1,4 +1,4 @@
-"""How the latents shift and stretch when the params move, so that their posterior keeps its form."""
+"""How the latents shift and stretch with the params, so that their posterior keeps its form."""
 
 from typing import NamedTuple
 

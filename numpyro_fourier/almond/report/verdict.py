@@ -22,7 +22,7 @@ _SINGLE = float(np.finfo(np.float32).eps)
 
 
 def rounding_error(chains: Chains) -> float:
-    """About how far float32 throws the log density: its roughness over steps too short to matter."""
+    """How far float32 throws the log density: its roughness over steps too short to matter."""
     if is_double():
         return 0.0
     rng, z = np.random.default_rng(0), chains.position[:1].repeat(16, 0)
@@ -99,8 +99,8 @@ def _unfinished(found: Surroundings, entries: Entries, state: ALMONDState, round
             0
         ][0, entry]
         return (
-            f"The fit has not converged: {entries.listed(np.array([found.trapped]))} is trapped near "
-            f"its boundary, and the likelihood is higher at {value:.3g}. Start it there with "
+            f"The fit has not converged: {entries.listed(np.array([found.trapped]))} is trapped "
+            f"near its boundary, and the likelihood is higher at {value:.3g}. Start it there with "
             "init_params, or use ALMOND.fit."
         )
     lost = not is_double() and solution.singular.any() and not solution.absorbed
@@ -121,9 +121,10 @@ def _unfinished(found: Surroundings, entries: Entries, state: ALMONDState, round
         )
     elif (solution.remaining + 2 * solution.noise > _AT_MOST).any():
         return (
-            f"Convergence cannot be confirmed: the estimates may have {solution.remaining.max():.2g} "
-            "standard errors still to go, and the gradient's Monte Carlo error is "
-            f"{solution.noise.max():.2g}. Go on with the fit, and raise num_chains."
+            "Convergence cannot be confirmed: the estimates may have "
+            f"{solution.remaining.max():.2g} standard errors still to go, and the gradient's "
+            f"Monte Carlo error is {solution.noise.max():.2g}. Go on with the fit, and raise "
+            "num_chains."
         )
     else:
         return ""
@@ -171,11 +172,12 @@ def notes(found: Surroundings, entries: Entries) -> list[str]:
     analysis, solution, texts = found.analysis, found.analysis.solution, []
     if solution.singular.any() and solution.absorbed:
         texts.append(
-            f"The information is singular for {entries.listed(solution.singular)}, because nuisance "
-            "params such as Fourier coefficients can make up for a change there. That is usual "
-            "for the base of a learned distribution: interpret the distribution as a whole."
+            f"The information is singular for {entries.listed(solution.singular)}, because "
+            "nuisance params such as Fourier coefficients can make up for a change there. That "
+            "is usual for the base of a learned distribution: interpret the distribution as a "
+            "whole."
         )
-    samples, count = analysis.chains.joint.sites.samples, analysis.directions.count
+    samples, count = analysis.chains.joint.sites.samples, analysis.directions.reported
     loose = [site.series.name for site in samples if site.series and not site.series.standardized]
     if loose and count and analysis.chains.joint.sites.latents:
         known = np.linalg.pinv(analysis.information.matrix.mean(0)[:count, :count]).diagonal()
@@ -183,7 +185,8 @@ def notes(found: Surroundings, entries: Entries) -> list[str]:
         # The base's own location and scale, two for each series, are expected to be among them.
         if (confounded := wide | (solution.singular & solution.absorbed)).sum() > 2 * len(loose):
             texts.append(
-                f"The mean and spread of '{loose[0]}' trade off against {entries.listed(confounded)}. "
-                "Give fourier_param standardize=True, so that those keep their meaning and errors."
+                f"The mean and spread of '{loose[0]}' trade off against "
+                f"{entries.listed(confounded)}. Give fourier_param standardize=True, so that "
+                "those keep their meaning and errors."
             )
     return texts
