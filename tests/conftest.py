@@ -12,6 +12,8 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1",
 )
+# With a worker on each core, handing every small call to another thread takes longer than the call.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def pytest_collection_modifyitems(items):

@@ -38,7 +38,8 @@ def take_steps(
         return advance(joint, state, count, np.bool_(skip_failures), settings=settings)
     # Accelerators otherwise round float32 matrix products to 10 bits.
     with jax.default_matmul_precision("highest"):
-        compiled = jitted(joint.programs.call.model.cache, advance, settings=settings)
+        outermost = not isinstance(state.step + 0, jax.core.Tracer) and not joint.programs.call.is_traced
+        compiled = jitted(joint.programs.call.model.cache, advance, outermost, settings=settings)
         return compiled(joint, state, count, skip_failures)
 
 

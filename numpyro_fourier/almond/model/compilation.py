@@ -11,15 +11,32 @@ import numpy as np
 
 # On a CPU this compiles in about two thirds of the time, but what it makes may run half as fast.
 _HASTY = {"xla_backend_optimization_level": 1}
+# XLA otherwise hands small sums to a library whose threads cost more than the work, and which
+# under JAX 0.10 has got one inside a loop wrong.
+_PLAIN_LOOPS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 Cache = dict[Hashable, Any]
 
 
-def jitted(cache: Cache, fn: Callable, **static: Hashable) -> Any:
-    """``jax.jit`` of ``fn``, kept in a model's cache and so freed with it."""
-    key = (fn, *static.items())
+@functools.cache
+def _options(hot: bool) -> dict[str, Any] | None:
+    options = _PLAIN_LOOPS | ({} if hot else _HASTY)
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go between releases
+        return None
+    return options if jax.default_backend() == "cpu" else None
+
+
+def jitted(cache: Cache, fn: Callable, outermost: bool = False, **static: Hashable) -> Any:
+    """``jax.jit`` of ``fn``, kept in a model's cache and so freed with it.
+
+    Only one that is ``outermost``, and so under no other trace, can have the compiler's options.
+    """
+    key = (fn, outermost, *static.items())
     if key not in cache:
-        cache[key] = jax.jit(functools.partial(fn, **static))
+        options = _options(True) if outermost else None
+        cache[key] = jax.jit(functools.partial(fn, **static), compiler_options=options)
     return cache[key]
 
 
@@ -36,8 +53,7 @@ def executable(
     if key not in cache:
         lowered = jax.jit(lambda x, *rest: fn(treedef.unflatten(x), *rest)).lower(leaves, *inputs)
         pool = ThreadPoolExecutor(1)
-        options = _HASTY if jax.default_backend() == "cpu" and not hot else None
-        cache[key] = pool.submit(lowered.compile, options)
+        cache[key] = pool.submit(lowered.compile, _options(hot))
         pool.shutdown(wait=False)
     return cache[key]
 
