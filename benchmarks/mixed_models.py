@@ -39,6 +39,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toenail", help=mixed.toenail.__doc__)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--run", action="store_true", help="2,000 steps of run, in place of fit")
+    parser.add_argument("--no-svi", action="store_true")
     options = parser.parse_args()
     names = ("cbpp", "sleepstudy", "penicillin")
     problems = {name: getattr(mixed, name)() for name in names}
@@ -52,11 +54,13 @@ def main():
     )
     for name, problem in problems.items():
         almond, keys = nf.ALMOND(problem.model), jax.random.split(jax.random.key(1), options.seeds)
-        runs = [timed(almond.run, key, 2000, *problem.args, progress_bar=False) for key in keys]
+        method, steps = (almond.run, [2000]) if options.run else (almond.fit, [])
+        runs = [timed(method, key, *steps, *problem.args, progress_bar=False) for key in keys]
         misses = np.array([np.abs(problem.misses(result.params)).max() for result, _ in runs])
-        summary = almond.summary(keys[0], runs[0][0], *problem.args)
+        first = runs[0][0]
+        summary = almond.summary(keys[0], first, *problem.args) if options.run else first.summary
         errors = np.hstack([problem.errors[param] for param in sorted(problem.errors)])
-        svi_miss, svi_seconds = best_svi(problem)
+        svi_miss, svi_seconds = (np.nan, np.nan) if options.no_svi else best_svi(problem)
         print(
             f"| {name} | {(misses < 0.1).sum()} of {len(misses)} | {misses.max():.3f} "
             f"| {runs[0][1]:.1f} | {np.median([seconds for _, seconds in runs[1:]]):.1f} "

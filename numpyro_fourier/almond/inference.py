@@ -187,8 +187,8 @@ class ALMOND:
             Labels.of(coords, dims),
         )
         with (
-            loop.Course(progress_bar) as course,
             self._on_host(args, kwargs, precision == "float64") as call,
+            loop.Course(progress_bar) as course,
         ):
             if init_state is None:
                 joint, state = self._start(rng, call, init_params, fixed)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -119,6 +120,13 @@ class Joint:
             units = units + xp.where(spare, standard_normal(z), 0.0).sum(-1)
             slope = xp.where(spare, -z, slope)
         return found._replace(units=units, slope=slope)
+
+    def evaluate_both(self, theta: Array, a: Array, b: Array, **options: bool) -> list[Evaluation]:
+        """As ``evaluate``, twice. Under a trace that is a loop, so the model compiles once."""
+        if not isinstance(theta, jax.Array):
+            return [self.evaluate(theta, z, **options) for z in (a, b)]
+        found = jax.lax.map(lambda z: self.evaluate(theta, z, **options), jax.numpy.stack([a, b]))
+        return [jax.tree.map(itemgetter(k), found) for k in (0, 1)]
 
     def derivative(self, theta: Array, z: Array, dtheta: Array, dz: Array) -> Derivative:
         """At chains ``z``, along rows of ``dtheta``, for the leading params, and of ``dz``."""

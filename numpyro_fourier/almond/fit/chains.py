@@ -115,7 +115,7 @@ def jump(
         second = (first + 1 + (picks[1] * (half - 1)).astype(int) % (half - 1)) % half
         difference = z[2 * first + parity] - z[2 * second + parity]
         proposal = xp.where(drawn[..., None], proposal, z + difference)
-    old, new = (joint.evaluate(theta, x, prior=True) for x in (z, proposal))
+    old, new = joint.evaluate_both(theta, z, proposal, prior=True)
     log_ratio = new.units - old.units - xp.where(drawn, new.prior - old.prior, 0.0)
     usable = kernels.is_finite(Particles(proposal, new.units, new.slope))
     accept, _ = metropolis(subkey(key, 2), xp.where(usable, log_ratio, np.nan), joint.together)
@@ -146,7 +146,7 @@ def _move_nodes(
     far = backend.uniform(subkey(key, 0), (len(z), 1, 1)) < 0.5
     size = 2.4 * width + 1.5 * across * far
     proposal = z + xp.where(mine, size * backend.normal(key, z.shape), 0.0)
-    old, new = (joint.evaluate(theta, x, terms=True) for x in (z, proposal))
+    old, new = joint.evaluate_both(theta, z, proposal, terms=True)
     assert old.terms and new.terms
     change = sum(
         backend.segment_sum((new.terms[n] - old.terms[n]).reshape(len(z), -1), read, count + 1)

@@ -79,6 +79,9 @@ class Programs:
         on_host = [to_model(x) if isinstance(x, np.ndarray) else x for x in leaves]
         return tuple(jax.device_put(on_host)), treedef, {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_flat"}
+
     def compiled(self, fn: Callable, *inputs: Any) -> Any:
         """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
         leaves, treedef, ready = self._flat

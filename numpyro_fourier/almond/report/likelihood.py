@@ -106,7 +106,7 @@ def height(chains: Chains, rng: Rng, goal: float = GOAL) -> Height:
     for found, count in _integrals(chains, rng) if joint.sites.latents else ():
         mcse, few = math.sqrt(weights**2 @ found.variance), not found.draws.min() >= _FEW_DRAWS
         work = _WORK * min(1.0, max(0.1, (GOAL / goal) ** 2))
-        spent = 2 * count * joint.cost > work * (0.1 if mcse < _ROUGH and not few else 1)
+        spent = 2 * count * joint.cost > work * (4 if few else 0.1 if mcse < _ROUGH else 1)
         if spent or (mcse < goal and not few) or not np.isfinite(found.value).any():
             break
     pointwise = np.hstack([weights * found.value, outside_units(joint, terms)[0]])
