@@ -89,7 +89,9 @@ class Likelihood:
         with jax.enable_x64(True):
             for start in range(0, len(rows), _BATCH):
                 stop = min(start + _BATCH, len(rows))
-                index = np.minimum(np.arange(start, start + _BATCH), stop - 1)
+                index: Any = slice(start, stop)
+                if stop - start < _BATCH:
+                    index = np.minimum(np.arange(start, start + _BATCH), stop - 1)
                 try:
                     values = self._batch(u[index], [column[rows[index]] for column in columns])
                 except (

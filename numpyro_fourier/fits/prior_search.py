@@ -9,7 +9,9 @@ from numpyro_fourier.fits.design import Design
 from numpyro_fourier.fits.growth import fit_mixtures
 from numpyro_fourier.fits.layout import Layout, survey
 from numpyro_fourier.fits.marginals import build_kernel
+from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.observations import Kernel
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.quadrature import refine_mesh
 from numpyro_fourier.fits.regression import Profile, first_guess, maximise_coefs
@@ -24,7 +26,8 @@ _UNDERSMOOTHING = 3.0
 # Fewer rows than this cannot inform a skew and a tail weight, or one more component.
 _MIN_FOR_SHAPE = 15
 # Noise hides the widths of a mixture's components, so where a series does nearly as well, it gives
-# the better prior and the narrower band. A mixture has to lead by this many nats.
+# the better prior and the narrower band. A mixture has to lead by this many nats, or by twice as
+# many if it does not also have the higher likelihood.
 _MIXTURE_HANDICAP = 5.0
 # Coefficients from this many rows are near enough to choose the shape for all of them.
 _PILOT_ROWS = 4000
@@ -65,6 +68,23 @@ def check_defined(rows: Rows, row: int, t: np.ndarray) -> None:
             )
 
 
+def _choose(kernel: Kernel, fits: list[Optimum], smoothness: float | None) -> list[Optimum]:
+    """From the fits ranked by evidence, the estimate followed by the candidates for its band."""
+
+    def with_estimate(some: list[Optimum]) -> list[Optimum]:
+        if smoothness is not None:
+            return some
+        rougher = polish(kernel, some[0], some[0].smoothness / _UNDERSMOOTHING)
+        # It is the estimate, but no part of the posterior from which bands are drawn.
+        return [replace(rougher, log_evidence=-np.inf), *some]
+
+    options = [with_estimate(fits)]
+    single = [fit for fit in fits if not isinstance(fit.model.base, Mixture)]
+    if single and 0 < fits[0].log_evidence - single[0].log_evidence < _MIXTURE_HANDICAP:
+        options.append(with_estimate(single))
+    return max(options, key=lambda option: kernel.log_likelihood(option[0].model))
+
+
 def select_shape(
     rows: Rows, counts: np.ndarray, layout: Layout, num_freqs: int | None, smoothness: float | None
 ) -> tuple[list[Optimum], np.ndarray]:
@@ -90,11 +110,7 @@ def select_shape(
         starts = promising_starts(plain + mixtures)
         finer = outgrown(starts) if attempt < 2 else None
         if finer is None:
-            fits = search(kernel, starts, num_freqs, smoothness)
-            if smoothness is None:
-                rougher = polish(kernel, fits[0], fits[0].smoothness / _UNDERSMOOTHING)
-                # It is the estimate, but no part of the posterior from which bands are drawn.
-                fits.insert(0, replace(rougher, log_evidence=-np.inf))
+            fits = _choose(kernel, search(kernel, starts, num_freqs, smoothness), smoothness)
             finer = outgrown([fits[0].model])
         if finer is None:
             break

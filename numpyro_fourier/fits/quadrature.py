@@ -110,7 +110,8 @@ def integrate(
     row, parent = np.divmod(np.arange(num_rows * num_panels), num_panels)
     lower, upper = edges[parent], edges[parent + 1]
     shared = panel_nodes(edges[:-1], edges[1:], _PROBES)
-    log_values = log_likelihood(row, shared[parent]) + log_prior(shared)[parent]
+    log_values = log_likelihood(row, np.tile(shared, (num_rows, 1))).reshape(-1, *shared.shape)
+    log_values = (log_values + log_prior(shared)).reshape(len(row), -1)
     state = [row, parent, lower, upper, *_assess(log_values, lower, upper)]
 
     def divided(state: list[np.ndarray], split: np.ndarray, cuts: np.ndarray) -> list[np.ndarray]:

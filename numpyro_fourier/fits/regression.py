@@ -120,8 +120,8 @@ def first_guess(design: Design, rows: Rows, counts: np.ndarray, all_rows: Rows) 
 class Profile(NamedTuple):
     """The objective at some coefficients, with the shape at its best for them.
 
-    The gradient and information are for the z of the coefficients' prior. ``intercept`` is the score
-    statistic for a constant column in X.
+    The gradient and information are for the z of the coefficients' prior. ``intercept`` is the
+    score statistic for a constant column in X.
     """
 
     regression: Regression

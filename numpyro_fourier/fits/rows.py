@@ -50,8 +50,10 @@ class Rows:
         e = self.likelihood.support.unlink(t)
         if self.placement is None:
             return e
-        shift, scale, _ = self.placement[rows].T.reshape(3, -1, *(1,) * (t.ndim - 1))
-        return shift + scale * e
+        shape = (-1,) + (1,) * (t.ndim - 1)
+        u = self.placement[:, 1][rows].reshape(shape) * e
+        u += self.placement[:, 0][rows].reshape(shape)
+        return u
 
     def link(self, rows: np.ndarray, u: np.ndarray) -> np.ndarray:
         """The inverse of ``latent``, for one value of each of these rows."""
