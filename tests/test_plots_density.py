@@ -60,6 +60,25 @@ def test_point_mass_is_marked_and_the_curve_is_the_rest():
     assert f"{fit.point_mass_prob:.2f}" in mark.get_label()
 
 
+def test_exact_zeros_are_left_out_of_the_histogram():
+    data = np.append(np.zeros(50), np.random.default_rng(0).gamma(8, size=150))
+    ax = nf.plot_density(nf.fit_density(data, support="positive", point_mass_at=0), data)
+    assert histogram_area(ax) == pytest.approx(0.75)
+    assert np.trapezoid(*ax.lines[0].get_data()[::-1]) == pytest.approx(0.75, abs=0.01)
+    assert "0.25" in ax.lines[1].get_label()
+
+
+def test_a_prior_with_covariates_says_what_is_drawn():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=100)
+    data = rng.normal(2 * x, 1.5)
+    fit = nf.fit_prior(dist.Normal, data, 1.0, prior_mean=x)
+    assert nf.plot_density(fit).get_xlabel() == "e, where the latent is X b + e"
+    alone, shrunk = nf.plot_shrinkage(fit, data, 1.0, prior_mean=x).collections[0].get_offsets().T
+    np.testing.assert_allclose(alone, data, atol=1e-2)
+    np.testing.assert_allclose(shrunk, fit.posterior(data, 1.0, prior_mean=x).mean)
+
+
 @pytest.mark.parametrize("logits", [False, True])
 def test_shrinkage_plots_posterior_means_against_raw_estimates(logits):
     hits, trials = np.array([0, 9, 4, 12, 7, 5, 0]), np.array([8, 30, 10, 25, 400, 5, 0])

@@ -9,19 +9,9 @@ import threadpoolctl
 from scipy import stats
 
 import numpyro_fourier as nf
+from tests.fits.common import STRICT, log_prob, numpy_density
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::numpyro_fourier.FitWarning", "error::RuntimeWarning"
-)
-
-
-@jax.jit
-def _log_prob(distribution, x):
-    return distribution.log_prob(x)
-
-
-def log_prob(fit, x):
-    return np.asarray(_log_prob(fit.distribution, np.asarray(x, float)))
+pytestmark = STRICT
 
 
 def two_peaks(seed, size):
@@ -167,7 +157,7 @@ def test_weights_that_sum_to_one_do_not_flatten_the_fit():
 def test_rounded_data_give_the_unrounded_density(size):
     fit = nf.fit_density(np.round(np.random.default_rng(0).normal(0, 2, size)))
     grid = np.linspace(-4, 4, 81)
-    error = np.abs(np.exp(log_prob(fit, grid)) - stats.norm.pdf(grid, 0, 2)).max()
+    error = np.abs(numpy_density(fit, grid) - stats.norm.pdf(grid, 0, 2)).max()
     assert error < 0.6 / np.sqrt(size) + 1e-3
 
 
@@ -190,7 +180,7 @@ def test_rounded_percentages_may_touch_both_ends(dtype):
 def test_tiny_samples_get_one_wide_peak(data):
     fit = nf.fit_density(data)
     grid = np.linspace(min(data) - 3 * np.ptp(data), max(data) + 3 * np.ptp(data), 401)
-    density = np.exp(log_prob(fit, grid))
+    density = numpy_density(fit, grid)
     assert np.count_nonzero(np.diff(np.sign(np.diff(density))) < 0) == 1
     assert 0.1 < density.max() * np.std(data, ddof=1) < 1
 
@@ -228,7 +218,7 @@ def test_warns_when_no_density_describes_the_data():
     with pytest.warns(nf.FitWarning, match="50% of `data` equals 0 exactly"):
         nf.fit_density(np.append(np.zeros(60), two_peaks(10, 60)), num_freqs=4)
     with pytest.warns(nf.FitWarning, match="misses the data"):
-        nf.fit_density(np.append(two_peaks(10, 200), 500 + two_peaks(11, 200)), num_freqs=4)
+        nf.fit_density(two_peaks(10, 200) / 10, support="circle", num_freqs=1)
 
 
 @pytest.mark.slow

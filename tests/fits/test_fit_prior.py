@@ -1,7 +1,6 @@
 import tracemalloc
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -11,11 +10,11 @@ from scipy import optimize, special, stats
 import numpyro_fourier as nf
 from numpyro_fourier.fits import marginals
 from problems.normal_means import PROBLEMS, distances
+from tests.fits.common import STRICT
+from tests.fits.common import numpy_density as prior_density
 from tests.references import marginals as reference
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::numpyro_fourier.FitWarning", "error::RuntimeWarning"
-)
+pytestmark = STRICT
 LEVELS = np.array([0.025, 0.5, 0.9])
 
 
@@ -27,18 +26,8 @@ def binomial(u, n):
     return dist.Binomial(n, u)
 
 
-_density = jax.jit(lambda distribution, u: jnp.exp(distribution.log_prob(u)))
-_cdf = jax.jit(lambda distribution, u: distribution.cdf(u))
-
-
-def prior_density(fit, grid):
-    with jax.enable_x64(True):
-        return np.asarray(_density(fit.distribution, grid))
-
-
 def prior_cdf(fit, grid):
-    with jax.enable_x64(True):
-        return np.asarray(_cdf(fit.distribution, np.asarray(grid, float)))
+    return fit._model.cdf(fit._model.base.support.link(np.asarray(grid, float)))
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +173,7 @@ def test_new_rows_may_be_far_sharper_and_farther_than_the_fitted_ones():
     np.testing.assert_allclose(posterior.log_marginal, np.log(prior_density(fit, x)), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, support, required",
     [
@@ -206,7 +196,8 @@ def test_recovers_the_normal_means_priors(name, support, required):
 
 def test_without_noise_the_band_is_the_one_for_a_density():
     u, grid = PROBLEMS["mixture"].sample(np.random.default_rng(0), 400), [-0.3, 0.2, 2.6, 3.0, 3.4]
-    settings = {"num_freqs": 8, "smoothness": 2.0}
+    # On an interval the two fits choose among the same bases.
+    settings = {"num_freqs": 8, "smoothness": 2.0, "support": (-3, 6)}
     prior, density = nf.fit_prior(normal, u, 1e-4, **settings), nf.fit_density(u, **settings)
     np.testing.assert_allclose(prior.band(grid), density.band(grid), rtol=0.1)
 
