@@ -196,6 +196,7 @@ def _site(site: Message, reader: Reader) -> Site:
         series=Series(prefix + infer["series"], infer["auto_smoothness"], infer["standardized"])
         if "series" in infer
         else None,
+        width=int(np.prod(fn.event_shape)) if observed else 1,
     )
 
 

@@ -34,9 +34,7 @@ class Probe:
 
     def slopes(self, theta: np.ndarray, z: Params, dz: Params, count: int) -> tuple[Params, Params]:
         """The terms at ``count`` rows of latents, and their derivatives along ``dz``."""
-        return self.programs.curvature(
-            theta, z, np.zeros((count, 0)), dz, reduce=lambda pair: (pair[0].terms, pair[1].terms)
-        )
+        return self.programs.tangents(theta, z, dz, count)
 
     def noise(self, count: int = 1) -> Params:
         shapes = {site.name: site.shape + site.event for site in self.sites.latents}

@@ -83,7 +83,7 @@ class Programs:
         """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
         leaves, treedef, ready = self._flat
         if fn not in ready:
-            hot = fn in (_evaluations, _products, _slopes)
+            hot = fn in (_evaluations, _products, _slopes, _tangents)
             ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs, hot=hot)
         return ready[fn]
 
@@ -119,6 +119,12 @@ class Programs:
         padded = np.zeros((len(dtheta), self.space.size))
         padded[:, : dtheta.shape[1]] = dtheta
         return self.run(_curvatures, _rows(theta, len(dtheta)), z, padded, dz, **options)
+
+    def tangents(self, theta: Array, z: Params, dz: Params, count: int) -> tuple[Params, Params]:
+        """From the host: the terms at ``count`` rows of latents, and their slopes along ``dz``."""
+        if self.sites.size > _LARGE_ROW:  # where leaving out the gradients pays for a program more
+            return self.run(_tangents, _rows(theta, count), z, dz)
+        return self.curvature(theta, z, np.zeros((count, 0)), dz, reduce=_terms_of)
 
     def traced_curvature(
         self, theta: Array, z: Params, count: int, dtheta: Array, dz: Params
@@ -226,6 +232,14 @@ def _curvature(programs: Programs, theta: Array, z: Params, dtheta: Array, dz: P
     return jax.jvp(evaluate, (theta[: len(dtheta)], z), (dtheta, dz))
 
 
+def _terms_of(pair: tuple[Values, Values]) -> tuple[Params, Params]:
+    return pair[0].terms, pair[1].terms
+
+
+def _tangent(programs: Programs, theta: Array, z: Params, dz: Params) -> tuple[Params, Params]:
+    return _terms_of(_curvature(programs, theta, z, theta[:0], dz))
+
+
 def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
     return jax.jvp(lambda z: _evaluate(programs, theta, z).slope, (z,), (dz,))[1]
 
@@ -252,4 +266,5 @@ def _by_row(fn: Callable, shared: int = 0) -> Callable:
 
 
 _evaluations, _curvatures, _redraws = map(_by_row, (_evaluate, _curvature, _redraw))
+_tangents = _by_row(_tangent)
 _products, _slopes = _by_row(_product, shared=2), _by_row(_slope, shared=2)

@@ -37,6 +37,7 @@ class Site(NamedTuple):
     computed_support: bool = False  # continuous data whose bounds the model computes
     obstacle: str | None = None  # why a discrete latent cannot be summed out
     series: Series | None = None
+    width: int = 1  # the numbers in each observation, such as the pixels of an image
 
 
 class Batching(NamedTuple):
@@ -87,4 +88,4 @@ class Sites:
     @cached_property
     def size(self) -> int:
         """About how many numbers one evaluation on all the data touches."""
-        return max(1, sum(math.prod(site.shape + site.event) for site in self.samples))
+        return max(1, sum(math.prod(site.shape + site.event) * site.width for site in self.samples))
