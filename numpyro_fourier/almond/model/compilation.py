@@ -13,7 +13,9 @@ import numpy as np
 _HASTY = {"xla_backend_optimization_level": 1}
 # XLA otherwise hands small sums to a library whose threads cost more than the work, and which
 # under JAX 0.10 has got one inside a loop wrong.
-_PLAIN_LOOPS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_PLAIN_LOOPS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
 
 Cache = dict[Hashable, Any]
 
