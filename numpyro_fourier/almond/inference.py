@@ -91,7 +91,8 @@ class ALMOND:
 
     def _bind(self, args: tuple, kwargs: dict[str, Any]) -> Call:
         with jax.set_mesh(None) if not _is_traced((args, kwargs)) else nullcontext():
-            return sharding.automatic(bind(self._model, args, kwargs, describe))
+            call = bind(self._model, args, kwargs, lambda call: describe(sharding.automatic(call)))
+            return sharding.automatic(call)
 
     @contextmanager
     def _on_host(self, args: tuple, kwargs: dict[str, Any], double: bool = True) -> Iterator[Call]:
@@ -337,6 +338,8 @@ class ALMOND:
     def save(self, path: str | os.PathLike, state: ALMONDState) -> None:
         """Write a state to a file, atomically and without pickle."""
         state = sharding.local(state_of(state))
+        if jax.process_index():  # every process helps to gather the state, and one writes it
+            return
         with backend.on_host(True):
             storage.save(path, as_dtype(state, state.theta.dtype))
 

@@ -98,7 +98,9 @@ def standardized(coefs: Array, base: dist.Distribution) -> FourierBasis:
     if known is not None:
         family, shapes, place = known
         _check_variance(family.var(*shapes))
-        loc, scale = _from_table(_table(family, shapes, len(coefs) - 1), coefs)
+        # A copy, since JAX remembers the type that an array had under an earlier precision.
+        table = np.array(_table(family, shapes, len(coefs) - 1), jnp.result_type(float))
+        loc, scale = _from_table(table, coefs)
         return FourierBasis(coefs, place(loc, scale).expand(base.batch_shape))
     # The base's own formula, if it has one, can be checked even when the coefficients are traced.
     with suppress(NotImplementedError), jax.ensure_compile_time_eval():

@@ -366,6 +366,20 @@ def test_fits_to_different_data_cannot_be_compared(almond, means):
         nf.likelihood_ratio_test(KEY, other, means)
 
 
+def test_rows_may_be_reordered_but_outcomes_may_not_change_rows():
+    def logistic(x, y):
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("y", dist.Bernoulli(logits=numpyro.param("b", 0.0) * x), obs=y)
+
+    x, almond = np.linspace(-2, 2, 40), nf.ALMOND(logistic)
+    y = np.random.default_rng(0).random(40) < stats.logistic.cdf(x)
+    fit = fitted(almond, x, y)
+    table = nf.compare({"one": fit, "reversed": fitted(almond, x[::-1], y[::-1])})
+    assert np.ptp(table.log_likelihood) < 1e-3
+    with pytest.raises(ValueError, match="different data"):
+        nf.compare({"one": fit, "other": fitted(almond, x, y[::-1])})
+
+
 METHODS = {
     "sample_params": lambda fit: fit.sample_params(KEY),
     "derived": lambda fit: fit.derived(lambda p: 2 * p["mu"]),

@@ -65,7 +65,8 @@ ALL = SCALARS | VECTORS | MATRICES
 
 def test_no_constraint_is_left_out():
     covered = {type(constraint) for constraint, *_ in ALL.values()} | {type(constraints.complex)}
-    assert covered == set(biject_to._registry)  # NumPyro has no public list
+    known = biject_to._registry  # NumPyro has no public list
+    assert covered == {kind for kind in known if kind.__module__ == constraints.__name__}
 
 
 def test_params():

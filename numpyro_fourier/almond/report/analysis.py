@@ -7,7 +7,7 @@ import numpy as np
 
 from numpyro_fourier.almond.report.draws import Chains, Rng, draws
 from numpyro_fourier.almond.report.errors import Solution, solve
-from numpyro_fourier.almond.report.grids import Grid, fit_grid
+from numpyro_fourier.almond.report.grids import Grid, fit_grid, with_table
 from numpyro_fourier.almond.report.information import (
     GROUPS,
     Information,
@@ -18,7 +18,7 @@ from numpyro_fourier.almond.report.information import (
 from numpyro_fourier.almond.report.transport import Transport, fit_transport
 
 MAX_REPORTED = 1024
-_MAX_NUISANCE, _SUBSPACE = 128, 32
+MAX_NUISANCE, _SUBSPACE = 128, 32
 SETTLED = 0.03  # standard errors, of a step that is too short to change the information
 _WORK = 3e8  # numbers to evaluate before settling for the error reached
 _TRUSTED = 0.03  # the relative noise at which observed and Fisher information count alike
@@ -76,6 +76,11 @@ class Analysis(NamedTuple):
     penalties: list[Penalty]
     grid: Grid | None = None  # if the analysis is by quadrature, with Fisher's information alone
 
+    @property
+    def is_provisional(self) -> bool:
+        """Where only the prior has params, draws would add little to a quadrature but noise."""
+        return self.grid is not None and self.grid.rest is None
+
     def solved(self, floor: float = 0.0) -> "Analysis":
         return self._replace(solution=_solve(self.information, self.directions, floor))
 
@@ -108,7 +113,7 @@ def check_size(count: int) -> None:
 
 
 def is_projected(nuisance: np.ndarray) -> bool:
-    return bool(nuisance.sum() > _MAX_NUISANCE)
+    return bool(nuisance.sum() > MAX_NUISANCE)
 
 
 def _directions(chains: Chains, free: np.ndarray, rng: Rng) -> Directions:
@@ -179,6 +184,7 @@ def _provisional(
     if not grid or directions.projected or chains.joint.packing.num_units < 2:
         return None
     moving = fit_transport(chains, directions.basis, directions.all_bounded, chains.position, False)
+    grid = with_table(chains, grid, directions.basis, moving.scale)
     try:
         found = by_quadrature(chains, directions, moving, penalties, grid)
     except TypeError:  # the model has a custom_vjp, and so no forward mode
@@ -205,7 +211,7 @@ def analyse(
         else None
     )
     provisional = _provisional(chains, directions, penalties, grid) if nuisances else None
-    if provisional and only_if_near:
+    if provisional and (only_if_near or not provisional.is_provisional):
         return provisional
     exact = provisional.information if provisional else None
 

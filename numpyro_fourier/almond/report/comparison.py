@@ -30,7 +30,7 @@ class LikelihoodRatioTest(NamedTuple):
     Attributes:
         statistic: Twice the gain in log-likelihood.
         df: The difference in degrees of freedom.
-        p_value: The chance of so large a statistic under the null.
+        p_value: The chance of so large a statistic under the null. NaN if no replicate converged.
         replicates: The statistics of the bootstrap, or none if the test was chi-squared.
     """
 
@@ -40,18 +40,24 @@ class LikelihoodRatioTest(NamedTuple):
     replicates: np.ndarray
 
     def __repr__(self) -> str:
-        method = f"bootstrap of {len(self.replicates)}" if len(self.replicates) else "chi-squared"
+        simulated = len(self.replicates) or math.isnan(self.p_value)
+        method = f"bootstrap of {len(self.replicates)}" if simulated else "chi-squared"
         return (
             f"likelihood ratio {self.statistic:.2f} on {self.df:.3g} degrees of freedom, "
             f"p = {self.p_value:.3g} ({method})"
         )
 
 
+def _data(fit: ALMONDFit) -> Params:
+    with backend.on_host(fit._double):
+        return values.layout(fit._chains).data
+
+
 def _observations(fit: ALMONDFit) -> tuple[np.ndarray, np.ndarray]:
     """The numbers that a fit's likelihood is for, in order of size, and how often each counts."""
-    chains, programs = fit._chains, fit._programs
+    chains, programs, data = fit._chains, fit._programs, _data(fit)
     with backend.on_host(fit._double):
-        data, scales = values.layout(chains).data, checks.scales(Probe(programs, chains.theta))
+        scales = checks.scales(Probe(programs, chains.theta))
         terms = chains.joint.evaluate(chains.theta, chains.position[:1], terms=True).terms or {}
     found = [np.zeros((2, 0))]
     for site in programs.sites.of_kind("observed"):
@@ -71,6 +77,30 @@ def _observations(fit: ALMONDFit) -> tuple[np.ndarray, np.ndarray]:
     return distinct, np.bincount(places, counts[counts > 0])
 
 
+def _are_reordered_alike(*fits: ALMONDFit) -> bool:
+    """Whether outcomes that come in another order have taken the rest of their rows with them.
+
+    Two sets of binary outcomes often have the same number of ones, and differ only in that.
+    """
+    data = [list(_data(fit).values()) for fit in fits]
+    if any(len(x) != 1 or not x[0].ndim or x[0].shape != data[0][0].shape for x in data):
+        return True
+    (a,), (b,) = data
+    if np.array_equal(a.astype(np.float32), b.astype(np.float32), equal_nan=True):
+        return True
+    first, second = (dict(fit._programs.call.named_arrays()) for fit in fits)
+    shared = [
+        (x, second[name])
+        for name, x in first.items()
+        if x.shape[:1] == a.shape[:1] and name in second and second[name].shape == x.shape
+    ]
+    tables = (
+        np.hstack([np.asarray(x, np.float32).reshape(len(a), -1) for x in columns])
+        for columns in zip((a, b), *shared, strict=True)
+    )
+    return np.array_equal(*(x[np.lexsort(x.T)] for x in tables), equal_nan=True)
+
+
 def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:
     """The number of observations, after checking that all the fits have the same ones."""
     for name, fit in fits.items():
@@ -78,7 +108,8 @@ def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:
             raise TypeError(f"'{name}' is a {type(fit).__name__}. Pass what ALMOND.fit returns.")
     (first, expected), *others = ((name, _observations(fit)) for name, fit in fits.items())
     for name, found in others:
-        if not (np.array_equal(found[0], expected[0]) and np.allclose(found[1], expected[1])):
+        same = np.array_equal(found[0], expected[0]) and np.allclose(found[1], expected[1])
+        if not (same and _are_reordered_alike(fits[first], fits[name])):
             raise ValueError(
                 f"'{first}' and '{name}' were fitted to different data, so their likelihoods "
                 "cannot be compared. Fit both to the same rows, on the same scale."
@@ -213,4 +244,5 @@ def likelihood_ratio_test(
             if num_replicates is None and reached >= _ENOUGH and len(found) >= 2 * _ENOUGH:
                 break
     refits.warn_of_failures(failed, failed + len(found), "The test leaves them out.")
-    return LikelihoodRatioTest(statistic, df, (1 + reached) / (1 + len(found)), np.array(found))
+    p_value = (1 + reached) / (1 + len(found)) if found else math.nan
+    return LikelihoodRatioTest(statistic, df, p_value, np.array(found))

@@ -13,6 +13,7 @@ from numpyro_fourier.almond.report.analysis import Analysis
 from numpyro_fourier.almond.report.labels import Labels
 
 _GENERIC = 0.3  # an unconstrained value at which no slope vanishes by chance
+_ROUNDED = 1e-6  # of the largest slope in the same coordinate
 _MAX_CURVED = 512  # intervals that are followed along the params' own scales
 _LISTED = 6
 
@@ -49,7 +50,9 @@ def entries_of(analysis: Analysis, theta: np.ndarray, labels: Labels) -> Entries
     jacobian, generic = (
         space.entries(x, columns)[1].T[order] for x in (theta, 0 * theta + _GENERIC)
     )
-    return Entries(names, np.array(sites), order, values[order], jacobian, generic != 0)
+    # The diagonal of a correlation matrix is fixed only up to rounding.
+    reads = abs(generic) > _ROUNDED * abs(generic).max(0, initial=0.0)
+    return Entries(names, np.array(sites), order, values[order], jacobian, reads)
 
 
 def as_params(space: ParamSpace, entries: Entries, values: np.ndarray) -> Params:

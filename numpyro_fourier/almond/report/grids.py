@@ -9,6 +9,7 @@ from scipy.stats import qmc
 from numpyro_fourier.almond.backend import finite
 from numpyro_fourier.almond.report.draws import Chains, Rng
 from numpyro_fourier.almond.report.importance import fit_proposal, log_sums
+from numpyro_fourier.almond.report.tables import Table, tabulate
 
 _NUMBERS, _FINEST = 2**24, 8192
 # A mean over a grid is biased by about the variance of its sum of weights. Over all units, that may
@@ -24,18 +25,46 @@ class Grid(NamedTuple):
     weights: np.ndarray
     objective: float  # the log-likelihood less the penalty, up to a constant
     fine: bool  # whether the groups agree
+    table: Table | None = None
+    rest: np.ndarray | None = None  # the log density less the prior, if the params leave it alone
+
+    def first(self, groups: int) -> "Grid":
+        names = ("points", "log_proposal", "weights") + ("rest",) * (self.rest is not None)
+        return self._replace(**{name: getattr(self, name)[:groups] for name in names})
 
 
-def weighted(chains: Chains, points: np.ndarray, log_proposal: np.ndarray) -> Grid:
-    """The grid of these points at the chains' params."""
+def _log_density(chains: Chains, points: np.ndarray) -> np.ndarray:
     found = chains.joint.evaluate(chains.theta, points.reshape(-1, points.shape[2], 1))
-    units = np.where(found.units < np.inf, found.units, -np.inf).reshape(points.shape)
-    totals, counts = log_sums((units - log_proposal).swapaxes(0, 1))[0], found.weights[0]
+    return np.where(found.units < np.inf, found.units, -np.inf).reshape(points.shape)
+
+
+def _weighted(
+    chains: Chains, points: np.ndarray, log_proposal: np.ndarray, units: np.ndarray
+) -> Grid:
     here = chains.joint.evaluate(chains.theta, chains.position[:1])
+    totals, counts = log_sums((units - log_proposal).swapaxes(0, 1))[0], here.weights[0]
     objective = totals.mean(0) @ counts + here.total[0] - here.units[0] @ counts
     fine = totals.var(0, ddof=1) @ counts / counts.sum() ** 0.5 < _BIAS
     weights = np.exp(units - log_proposal - totals[:, None])
     return Grid(points, log_proposal, weights, float(objective), bool(fine))
+
+
+def reweighted(chains: Chains, grid: Grid) -> Grid:
+    """The same points at the chains' params."""
+    if grid.table and grid.rest is not None:
+        units = grid.rest + grid.table.log_prior(chains, len(grid.points))
+    else:
+        units = _log_density(chains, grid.points)
+    return _weighted(chains, *grid[:2], units)._replace(table=grid.table, rest=grid.rest)
+
+
+def with_table(chains: Chains, grid: Grid, basis: np.ndarray, scale: np.ndarray) -> Grid:
+    table = tabulate(chains, grid.points, grid.weights, basis, scale)
+    if not (table and table.covered.all()):
+        return grid._replace(table=table)
+    # Each unit's total is left out, which changes the objective by a constant.
+    rest = np.log(grid.weights) + grid.log_proposal - table.log_prior(chains, len(grid.points))
+    return grid._replace(table=table, rest=np.where(rest < np.inf, rest, -np.inf))
 
 
 def fit_grid(chains: Chains, groups: int, size: int, rng: Rng) -> Grid | None:
@@ -49,7 +78,8 @@ def fit_grid(chains: Chains, groups: int, size: int, rng: Rng) -> Grid | None:
     while size <= finest:
         levels = (np.arange(size)[:, None, None] + rng.random((groups, 1, units, 1))) / size
         z, log_proposal = proposal.at(levels)
-        if (grid := weighted(chains, z[..., 0], log_proposal)).fine:
+        grid = _weighted(chains, z[..., 0], log_proposal, _log_density(chains, z[..., 0]))
+        if grid.fine:
             return grid
         size *= 2
     return None
@@ -74,8 +104,11 @@ def stratified(grid: Grid, count: int, rng: Rng) -> Iterator[np.ndarray]:
 
 def unit_scores(chains: Chains, grid: Grid, basis: np.ndarray) -> np.ndarray:
     """The gradient of each unit's log marginal likelihood, of shape (groups, directions, units)."""
-    joint, counts, found = chains.joint, chains.weights, []
-    for points, weights in zip(grid.points, grid.weights, strict=True):
-        scores = joint.unit_scores(chains.theta, points[..., None], basis.T)
-        found.append(np.einsum("npu,nu->pu", finite(scores), weights) / counts)
-    return np.array(found)
+    found = np.zeros((len(grid.points), basis.shape[1], grid.points.shape[2]))
+    others = ~grid.table.covered if grid.table else np.ones(basis.shape[1], bool)
+    if grid.table:
+        found[:, ~others] = grid.table.scores(chains, basis, grid.weights)
+    for k, points in enumerate(grid.points if others.any() else ()):
+        scores = chains.joint.unit_scores(chains.theta, points[..., None], basis.T[others])
+        found[k, others] = np.einsum("npu,nu->pu", finite(scores), grid.weights[k]) / chains.weights
+    return found

@@ -14,7 +14,7 @@ from numpyro_fourier.almond.report.analysis import Analysis, Penalty
 _STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothness
 # The smoothest level stands for all those beyond it, so a ripple has to earn its place.
 _FLAT_BONUS = 0.5
-_LONGEST = 9.0  # the factor over which the quadratic is trusted to move the fit
+_LONGEST = 10.0  # the factor over which the quadratic is trusted to move the fit
 _FINEST = 1.8  # a factor within which strengths are as good as equal
 _NEAR = 0.15  # nats from the maximum, within which the quadratic is trusted at all
 _WORTH_A_CHANGE = 0.1  # nats
@@ -29,7 +29,7 @@ def _chosen(analysis: Analysis) -> list[Penalty]:
 
 
 def _alternatives(
-    analysis: Analysis, penalty: Penalty
+    analysis: Analysis, penalty: Penalty, candidates: np.ndarray
 ) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
     """For each strength: the log evidence, the step to its maximum, and the covariance there."""
     information, strengths = analysis.information, analysis.chains.joint.programs.strengths
@@ -40,7 +40,7 @@ def _alternatives(
     data = vectors * np.maximum(values, _VAGUE) @ vectors.T
     data += np.diag(np.pad(bounded, (0, len(scale) - len(bounded))) / scale**2)
     rank = np.count_nonzero(penalty.matrix.diagonal())
-    for strength in _STRENGTHS:
+    for strength in candidates:
         more = strength - strengths[penalty.site]
         matrix = data + (penalties + more * penalty.matrix) / units
         gradient = (information.gradient.mean(0) + more * penalty.gradient) / scale
@@ -58,10 +58,12 @@ class Search:
         self._limits: dict[int, tuple[float, float]] = {}
 
     def _proposed(self, analysis: Analysis, penalty: Penalty, now: float) -> float:
-        evidence = np.array([x[0] for x in _alternatives(analysis, penalty)])
-        if evidence.max() < evidence[abs(np.log(_STRENGTHS / now)).argmin()] + _WORTH_A_CHANGE:
+        # Under a much weaker penalty the quadratic can promise any gain at all.
+        candidates = _STRENGTHS[_STRENGTHS > now / _LONGEST]
+        evidence = np.array([x[0] for x in _alternatives(analysis, penalty, candidates)])
+        if evidence.max() < evidence[abs(np.log(candidates / now)).argmin()] + _WORTH_A_CHANGE:
             return now
-        wanted = np.clip(_STRENGTHS[evidence.argmax()], now / _LONGEST, now * _LONGEST)
+        wanted = min(candidates[evidence.argmax()], now * _LONGEST)
         low, high = self._limits.get(penalty.site, (0.0, np.inf))
         low, high = self._limits[penalty.site] = (now, high) if wanted > now else (low, now)
         if low * _FINEST < wanted < high / _FINEST or not 0 < low / high:
@@ -95,8 +97,10 @@ def averaged_covariances(analysis: Analysis) -> list[np.ndarray]:
     """For each chosen smoothness, the mean squared error of the estimates if it is unknown."""
     found = []
     for penalty in _chosen(analysis):
+        now = analysis.chains.joint.programs.strengths[penalty.site]
+        near = _STRENGTHS[abs(np.log(_STRENGTHS / now)) < np.log(_LONGEST)]
         evidence, steps, covariances = map(
-            np.array, zip(*_alternatives(analysis, penalty), strict=True)
+            np.array, zip(*_alternatives(analysis, penalty, near), strict=True)
         )
         spread = covariances + steps[:, None] * steps[..., None]
         found.append(np.tensordot(special.softmax(evidence), spread, 1))

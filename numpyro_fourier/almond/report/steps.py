@@ -13,7 +13,7 @@ SETTLED_GAIN = 0.03  # nats that the nuisances may still gain
 _DIP = 0.3
 _DAMPINGS = (0.0, 1e-3, 0.01, 0.1, 1.0, 10.0)  # shares of the complete-data information
 _FLATTEST = 1e-4  # likewise
-_STEPS_ON_A_GRID = 40
+_STEPS_ON_A_GRID = 100
 
 
 def newton_step(
@@ -64,13 +64,13 @@ def _on_grid(
     analysis: Analysis, grid: grids.Grid, search: smoothness.Search | None
 ) -> Chains | None:
     """Several steps, for as long as one grid serves, since those need no new chains."""
-    points, level, found = (grid.points[:2], grid.log_proposal[:2]), 0, None
-    grid, extra = grids.weighted(analysis.chains, *points), 0 * analysis.solution.covariance
+    grid, level, found = grids.reweighted(analysis.chains, grid.first(2)), 0, None
+    extra = 0 * analysis.solution.covariance
     for _ in range(_STEPS_ON_A_GRID):
         while level < len(_DAMPINGS):
             step = _corrected(analysis, extra, _DAMPINGS[level])
             chains = analysis.chains._replace(theta=analysis.theta_at(step))
-            tried = grids.weighted(chains, *points)
+            tried = grids.reweighted(chains, grid)
             if tried.objective > grid.objective - SETTLED_GAIN / 10:
                 break
             level += 1
@@ -79,16 +79,11 @@ def _on_grid(
         found, grid, level, before = chains, tried, max(0, level - 1), analysis
         if not grid.fine:
             break
-        penalties, one = (
-            [x.after(step) for x in analysis.penalties],
-            grid._replace(points=grid.points[:1], weights=grid.weights[:1]),
-        )
-        analysis = by_quadrature(
-            chains, before.directions, before.information.moving, penalties, one
-        )
+        penalties, moving = [x.after(step) for x in before.penalties], before.information.moving
+        analysis = by_quadrature(chains, before.directions, moving, penalties, grid.first(1))
         extra = _secant(extra, step, before, analysis)
         if search and (changed := search.retuned(analysis)):
-            analysis, grid, found = changed, grids.weighted(changed.chains, *points), changed.chains
+            analysis, grid, found = changed, grids.reweighted(changed.chains, grid), changed.chains
         elif not verdict.still_to_go(analysis, SETTLED / 2, SETTLED_GAIN / 2):
             break
     return found

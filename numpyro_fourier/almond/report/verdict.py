@@ -6,7 +6,7 @@ import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon, is_double
 from numpyro_fourier.almond.fit.state import ALMONDState
-from numpyro_fourier.almond.report.analysis import Analysis
+from numpyro_fourier.almond.report.analysis import MAX_NUISANCE, Analysis
 from numpyro_fourier.almond.report.draws import Chains
 from numpyro_fourier.almond.report.estimates import Entries
 from numpyro_fourier.almond.report.surroundings import Surroundings
@@ -158,6 +158,12 @@ def caveats(found: Surroundings, entries: Entries) -> list[str]:
             "The information matrix is singular, so these have no standard error: "
             f"{entries.listed(singular)}. Either the fit has not converged, or the data "
             "cannot tell them apart, and one should be fixed or removed."
+        )
+    series = (site.series for site in found.analysis.chains.joint.sites.samples if site.series)
+    if found.analysis.directions.projected and (auto := [x.name for x in series if x.auto]):
+        texts.append(
+            f"The smoothness of '{auto[0]}' was left at its default, because it cannot be chosen "
+            f"beside more than {MAX_NUISANCE} nuisance params. Lower num_freqs, or give a number."
         )
     if solution.mc_error > _ROUGH_ERRORS * (1 + 2 * bool(found.analysis.penalties)):
         texts.append(
