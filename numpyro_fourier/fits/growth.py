@@ -67,7 +67,8 @@ def _with_more(
     gains = np.nan_to_num([np.log1p(w[:, None] * excess) @ data.weights for w in weights], nan=-1e9)
     means, sds, _ = proposals
     offers, gains = np.stack([means, sds, gains.argmax(axis=0).choose(weights)]), gains.max(axis=0)
-    chosen, enough = [], max(_SURE_GAIN, gains.max() / 3)
+    chosen: list[int] = []
+    enough = max(_SURE_GAIN, gains.max() / 3)
     while not chosen or (gains.max() > enough and base.count + len(chosen) < most):
         chosen.append(best := int(gains.argmax()))
         gains[np.abs(means - means[best]) < 2 * (sds + sds[best])] = -np.inf

@@ -133,7 +133,7 @@ class Mixture(Base):
             loc, scale, logit = sums.reshape(3, -1)
             blocks = [[loc_loc, loc_scale, loc], [loc_scale, scale_scale, scale]]
             result = np.zeros((3, self.count, 3, self.count))
-            result[:, k, :, k] = np.moveaxis([*blocks, [loc, scale, logit]], 2, 0)
+            result[:, k, :, k] = np.transpose([*blocks, [loc, scale, logit]], (2, 0, 1))
             result = result.reshape(self.size, self.size) - (own * log_weights) @ own.T
             # The rest comes from normalising the weights.
             padded = np.concatenate([np.zeros(2 * self.count), w])

@@ -152,8 +152,8 @@ def _node_scores(model: Model, nodes: np.ndarray) -> np.ndarray:
     slope = (model.log_density(up) - model.log_density(down)) / (up - down)
     support = model.base.support
     moves = [-slope, -1 - nodes * slope if support.kind == "real" else -support.side * slope]
-    moves = np.pad(moves, [(0, 0), (0, len(model.log_odds))])
-    scores = np.vstack([moves, Expansion(model, nodes).scores()]).T
+    padded = np.pad(moves, [(0, 0), (0, len(model.log_odds))])
+    scores = np.vstack([padded, Expansion(model, nodes).scores()]).T
     return np.where(np.abs(scores) < 1e100, scores, 0.0)
 
 

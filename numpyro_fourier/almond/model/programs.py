@@ -268,6 +268,6 @@ def _by_row(fn: Callable, shared: int = 0) -> Callable:
     return rows
 
 
-_evaluations, _curvatures, _redraws = map(_by_row, (_evaluate, _curvature, _redraw))
-_tangents = _by_row(_tangent)
+_evaluations, _curvatures = _by_row(_evaluate), _by_row(_curvature)
+_redraws, _tangents = _by_row(_redraw), _by_row(_tangent)
 _products, _slopes = _by_row(_product, shared=2), _by_row(_slope, shared=2)

@@ -98,7 +98,8 @@ def _are_reordered_alike(*fits: ALMONDFit) -> bool:
         np.hstack([np.asarray(x, np.float32).reshape(len(a), -1) for x in columns])
         for columns in zip((a, b), *shared, strict=True)
     )
-    return np.array_equal(*(x[np.lexsort(x.T)] for x in tables), equal_nan=True)
+    one, other = (x[np.lexsort(x.T)] for x in tables)
+    return np.array_equal(one, other, equal_nan=True)
 
 
 def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:

@@ -169,7 +169,11 @@ def maximise(
             newton_steps, setbacks = newton_steps + 1, setbacks + (search.newton and not stepped)
             chains = search.record(stepped) if stepped else search.travel(search.stretch // 4)
             continue
-        if going and not refit and (analysis.is_provisional or verdict.still_to_go(analysis, *strict)):
+        if (
+            going
+            and not refit
+            and (analysis.is_provisional or verdict.still_to_go(analysis, *strict))
+        ):
             analysis = analyse(chains, course.state.free, rng, goal)
         if mixing is None:
             later, mixing = (chains, Mixing(np.nan, None)) if refit else draws.mixed(chains, rng)
