@@ -225,6 +225,8 @@ def analyse(
     # The base of a learned density is weakly identified, so that its errors are costly to refine.
     slack = 3 if directions.basis.shape[1] > directions.reported else 1
 
+    large = chains.joint.structure.pattern is not None
+
     def wish(found: Information, *spent: float) -> Literal["matrix", "gradient"] | None:
         solution = _solve(steadied(found), directions)
         far = (solution.remaining - 2 * solution.noise > SETTLED).any()
@@ -234,7 +236,7 @@ def analyse(
         doubtful = solution.singular.any() and not solution.absorbed
         noise = max(solution.noise.max(initial=0.0), solution.nuisance_noise / 2)
         shortfalls = (
-            max(solution.mc_error / goal.errors / slack, 2 * doubtful),
+            max(solution.mc_error / goal.errors / slack, doubtful * (4 if large else 2)),
             noise / goal.estimates / slack,
         )
         matrix, gradient = (

@@ -11,7 +11,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from numpyro_fourier.almond.backend import epsilon
 from numpyro_fourier.almond.fit.preconditioners import has_matrix
+from numpyro_fourier.almond.report.controls import Controls
 from numpyro_fourier.almond.report.draws import Chains, Rng, draws
 from numpyro_fourier.almond.report.grids import Grid, stratified, unit_scores
 from numpyro_fourier.almond.report.likelihood import outside_units
@@ -20,6 +22,7 @@ from numpyro_fourier.almond.report.transport import Transport, fit_transport
 _AT_ONCE = 2**22  # numbers
 GROUPS = 8
 _FIRST_WORK = 2e6  # numbers for a first estimate, within 16 and 128 draws
+_TRACE_PER_DRAW = 8  # points that a control may cost, for each draw that has proved too few
 _KINKED = 0.1  # the share of a curvature by which derivatives and differences may disagree
 
 
@@ -53,7 +56,8 @@ class _Sums:
         self.chains, self.moving, self.directions = chains, moving, basis @ moving.axes
         self.weights, count, shape = chains.weights, len(moving.steps), moving.centre.shape
         self.hessian, self.squares, self.total_squares = np.zeros((3, groups, count, count))
-        self.scores, self.slope = np.zeros((groups, count, shape[0])), np.zeros((groups, *shape))
+        self.scores = np.zeros((groups, count, shape[0]))
+        self.controls = Controls(self._hessians, moving.about, moving.centre, groups)
         self.gradient, self.matrix_draws, self.gradient_draws = np.zeros((groups, count)), 0, 0
 
     def _chunks(self, z: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -98,20 +102,30 @@ class _Sums:
                 self.hessian += np.tensordot(marks, hessian, 1)
                 self.squares += np.tensordot(marks, (scores * self.weights) @ scores.mT, 1)
                 self.scores += np.tensordot(marks, scores, 1)
-                self.slope += np.tensordot(marks, slope, 1)
+                self.controls.add(part, slope, marks)
         self.gradient_draws += z.shape[1]
         self.matrix_draws += z.shape[1] * to_matrix
 
+    def _hessians(self, z: np.ndarray) -> np.ndarray:
+        return np.concatenate([self._differences(part)[0] for part, _ in self._chunks(z[None])])
+
     def _steadied(self, hessian: np.ndarray) -> np.ndarray:
-        """Less the part that is linear in the latents, where that is most of its noise."""
-        moving, structure = self.moving, self.chains.joint.structure
-        if not (structure.smooth and has_matrix(structure)):
-            return hessian
-        offsets = 0.1 * moving.about.solve(self.slope / self.matrix_draws)  # of mean zero
-        points = moving.centre + np.concatenate([0 * offsets[:1], offsets])
-        found = np.concatenate([self._differences(z)[0] for z, _ in self._chunks(points[None])])
-        steadied = hessian + (found[1:] - found[0]) / 0.1
-        return np.where(steadied.var(0) < hessian.var(0) / 4, steadied, hessian)
+        structure = self.chains.joint.structure
+        usable = structure.smooth and has_matrix(structure)
+        return self.controls.steadied(hessian, self.matrix_draws) if usable else hessian
+
+    def consider_quadratic_controls(self) -> None:
+        """For a large unit, whose noise may lie in a few directions that no averaging dilutes."""
+        structure, dim = self.chains.joint.structure, self.chains.joint.packing.dim
+        usable = structure.pattern is not None and structure.smooth and has_matrix(structure)
+        # Second differences of differences are lost in float32's rounding.
+        if not usable or epsilon() > 1e-10 or self.controls.trace is not None:
+            return
+        if dim <= _TRACE_PER_DRAW * self.matrix_draws * len(self.hessian):
+            self.controls.start_quadratic()
+            for sums in (self.hessian, self.squares, self.scores):
+                sums[:] = 0.0
+            self.matrix_draws = 0
 
     def information(self) -> Information:
         gradient, scores = self.gradient / self.gradient_draws, self.scores / self.matrix_draws
@@ -185,6 +199,8 @@ def observe(
     # The gradients of a single unit give the variance of its score too.
     ratio = 4 if chains.joint.packing.num_units == 1 else min(4, (count + 2) // price)
     while wished:
+        if wished == "matrix":
+            sums.consider_quadratic_controls()
         until = max(least, 2 * sums.matrix_draws) * (wished == "matrix")
         while sums.matrix_draws < until:
             sums.add(next(batches), True)
