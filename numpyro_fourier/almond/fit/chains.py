@@ -19,13 +19,15 @@ from numpyro_fourier.almond.fit.preconditioners import (
     matrix_shape,
     precondition,
 )
+from numpyro_fourier.almond.fit.site_moves import move_hub, move_nodes
 from numpyro_fourier.almond.joint import Evaluation, Joint
-from numpyro_fourier.almond.model.structure import Nodes, Structure
+from numpyro_fourier.almond.model.structure import Structure
 
 _CATCH_UP_JUMPS = 4
 _SHORT_STEP = 0.2  # of every fourth move, which frees a chain where the density is sharp
 _STALLED = 0.02  # an acceptance rate at which the step is cut at once
 _LONG_TURN = 0.2  # a step that turns a large unit by about 36 degrees
+POOR_FIT = 0.8  # a step short enough to show that a large unit is not near its Gaussian
 _MAX_LOG_STEP = 40.0
 
 
@@ -134,31 +136,6 @@ def catch_up(joint: Joint, theta: Array, z: Array, key: Key) -> Array:
     )
 
 
-def _move_nodes(
-    joint: Joint, theta: Array, z: Array, key: Key, nodes: Nodes, centre: Array, width: Array
-) -> Array:
-    """Move one site's elements, each on its own terms, so that each can change mode alone."""
-    xp, count = namespace(z), len(nodes.units)
-    mine = nodes.slots < count
-    # Modes lie about as far apart as the site's elements do.
-    middle = xp.where(mine, centre, 0.0).sum() / mine.sum()
-    across = xp.sqrt(xp.where(mine, (centre - middle) ** 2, 0.0).sum() / mine.sum())
-    far = backend.uniform(subkey(key, 0), (len(z), 1, 1)) < 0.5
-    size = 2.4 * width + 1.5 * across * far
-    proposal = z + xp.where(mine, size * backend.normal(key, z.shape), 0.0)
-    old, new = joint.evaluate_both(theta, z, proposal, terms=True)
-    assert old.terms and new.terms
-    change = sum(
-        backend.segment_sum((new.terms[n] - old.terms[n]).reshape(len(z), -1), read, count + 1)
-        for n, read in nodes.terms.items()
-    )
-    log_ratio = change[:, :count] / old.weights[:, nodes.units]  # type: ignore[index]
-    accept = metropolis(subkey(key, 1), log_ratio)[0][:, xp.minimum(nodes.slots, count - 1)]
-    if joint.spare is not None:
-        accept &= ~joint.spare
-    return xp.where(accept if joint.together is None else accept & ~joint.together, proposal, z)
-
-
 def _rescue(particles: Particles) -> Particles:
     """Give each unit whose density or gradient is not finite the place of a healthy twin."""
     xp, healthy = namespace(particles.position), kernels.is_finite(particles)
@@ -209,7 +186,11 @@ def sweep(
         # Where long turns are accepted the posterior is near its Gaussian, and these add little.
         due = (phase == k % 4) | (xp.min(step_size) < _LONG_TURN)
         at = (joint, theta, z, subkey(key, 2**27 + 16 * k), nodes, tuning.centre, width)
-        z = backend.cond(due, partial(_move_nodes, *at), partial(xp.asarray, z))
+        z = backend.cond(due, partial(move_nodes, *at), partial(xp.asarray, z))
+    for k, nodes in enumerate(structure.followers if kernel.prior_proposals else ()):
+        at = (joint, theta, z, subkey(key, 2**26 + 64 * k), nodes, tuning.centre, width)
+        due = xp.min(step_size) < POOR_FIT
+        z = backend.cond(due, partial(move_hub, *at), partial(xp.asarray, z))
     if kernel.prior_proposals and joint.can_jump:
         start = particles(*jump(joint, theta, z, subkey(key, 2**30), phase % 2))
     else:

@@ -38,6 +38,18 @@ class Structure:
     pattern: Pattern | None = None  # of the Hessian, for large units
     nodes: tuple[Nodes, ...] = ()  # within large units
 
+    @property
+    def hubs(self) -> list[Array]:
+        """The slots of each site that has few elements, on which many others may hang."""
+        most = BLIND_DIM * self.packing.num_units
+        return [slots for slots in self.packing.all_slots().values() if slots.size <= most]
+
+    @property
+    def followers(self) -> list[Nodes]:
+        """The sites of many nodes, if there are hubs."""
+        many = [x for x in self.nodes if len(x.units) > BLIND_DIM * self.packing.num_units]
+        return many if self.hubs else []
+
 
 def pack_units(probe: Probe) -> tuple[Packing, Params, Units | None]:
     """The packing, the elements that nothing reads, and the units behind them."""
