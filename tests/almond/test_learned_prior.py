@@ -83,7 +83,7 @@ def test_each_series_has_its_own_smoothness():
     assert fit.smoothness["given"] == 7
 
 
-def test_the_band_covers_the_truth_and_rules_out_the_normal(both):
+def test_the_band_covers_the_truth(both):
     covered = []
     for fit, truth in zip(both[:2], (MIXTURE, NORMAL), strict=True):
         grid = learned_prior.bulk(truth)
@@ -93,8 +93,14 @@ def test_the_band_covers_the_truth_and_rules_out_the_normal(both):
         covered.append((lower <= truth.pdf(grid)) & (truth.pdf(grid) <= upper))
     # The average over data sets is to be 0.9, and a band that misses does so for a whole stretch.
     assert np.mean(covered) > 0.7
-    trough = both[0].band("u", np.array([1.4]))[1]
-    assert trough[0] < stats.norm.pdf(1.4, X.mean(), np.sqrt(X.var() - 1))
+
+
+def test_the_mass_between_the_modes_rules_out_the_normal(bimodal):
+    # Noisy data bound a prior's mass over a stretch far better than its density at one point.
+    ends = np.array([0.8, 2.0])
+    found = bimodal.derived(lambda params: jnp.diff(bimodal.distribution("u", params).cdf(ends)))
+    normal = stats.norm(X.mean(), np.sqrt(X.var() - 1))
+    assert found.lower < np.diff(MIXTURE.cdf(ends)) < found.upper < np.diff(normal.cdf(ends))
 
 
 def test_the_priors_mean_sd_and_quantiles_have_intervals(bimodal):

@@ -15,6 +15,7 @@ _STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothne
 # The smoothest level stands for all those beyond it, so a ripple has to earn its place.
 _FLAT_BONUS = 0.5
 _LONGEST = 10.0  # the factor over which the quadratic is trusted to move the fit
+_AVERAGED = 3.5  # and that over which it is trusted to give a covariance
 _FINEST = 1.8  # a factor within which strengths are as good as equal
 _NEAR = 0.15  # nats from the maximum, within which the quadratic is trusted at all
 _WORTH_A_CHANGE = 0.1  # nats
@@ -30,8 +31,8 @@ def _chosen(analysis: Analysis) -> list[Penalty]:
 
 def _alternatives(
     analysis: Analysis, penalty: Penalty, candidates: np.ndarray
-) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
-    """For each strength: the log evidence, the step to its maximum, and the covariance there."""
+) -> Iterator[tuple[float, np.ndarray]]:
+    """For each strength: the log evidence, and the covariance at its maximum."""
     information, strengths = analysis.information, analysis.chains.joint.programs.strengths
     scale, bounded = information.moving.scale, analysis.directions.bounded
     units = np.outer(scale, scale)
@@ -48,7 +49,7 @@ def _alternatives(
         evidence = more * penalty.value + gradient @ inverse @ gradient / 2
         evidence += (rank * np.log(strength) - np.linalg.slogdet(matrix)[1]) / 2
         bonus = _FLAT_BONUS * (strength == _STRENGTHS[-1])
-        yield evidence + bonus, inverse @ gradient / scale, inverse / units
+        yield evidence + bonus, inverse / units
 
 
 class Search:
@@ -94,14 +95,15 @@ class Search:
 
 
 def averaged_covariances(analysis: Analysis) -> list[np.ndarray]:
-    """For each chosen smoothness, the mean squared error of the estimates if it is unknown."""
+    """For each chosen smoothness, the covariance averaged over strengths by their evidence.
+
+    The shifts of the maximum are left out: they follow a curved ridge, and the density does not
+    move along it as far as a straight line says.
+    """
     found = []
     for penalty in _chosen(analysis):
         now = analysis.chains.joint.programs.strengths[penalty.site]
-        near = _STRENGTHS[abs(np.log(_STRENGTHS / now)) < np.log(_LONGEST)]
-        evidence, steps, covariances = map(
-            np.array, zip(*_alternatives(analysis, penalty, near), strict=True)
-        )
-        spread = covariances + steps[:, None] * steps[..., None]
-        found.append(np.tensordot(special.softmax(evidence), spread, 1))
+        near = _STRENGTHS[abs(np.log(_STRENGTHS / now)) < np.log(_AVERAGED)]
+        evidence, covariances = zip(*_alternatives(analysis, penalty, near), strict=True)
+        found.append(np.tensordot(special.softmax(evidence), covariances, 1))
     return found
