@@ -1,15 +1,14 @@
 """Time and peak memory of a deconvolution with a Fourier prior, from 1e4 to 1e6 units."""
 
-import multiprocessing
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpyro
 import numpyro.distributions as dist
 
 import numpyro_fourier as nf
+from benchmarks.processes import apart
 from problems.normal_means import PROBLEMS, distances
 
 PROBLEM, KEY = PROBLEMS["mixture"], jax.random.key(0)
@@ -43,12 +42,6 @@ def whole_fit(batch, steps):
     seconds, peak = time.perf_counter() - started, _peak_gib()
     prior = nf.fitted_distribution(deconvolution, result.params, "u", jax.numpy.asarray(x[:10]))
     return seconds, peak, distances(prior.cdf, PROBLEM.cdf)[1]
-
-
-def apart(fn, *args):
-    """Run in a new process, so that the peak memory is this call's alone."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(fn, *args).result()
 
 
 def main():

@@ -2,8 +2,9 @@
 
 import argparse
 
+from benchmarks import speed_almond, speed_distribution
 from benchmarks.timing import table
-from problems import mixed, speed_almond, speed_distribution
+from problems import mixed
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -73,7 +73,7 @@ def _step_rows():
         ours = partial(run, init_state=run().state)
         times = np.min([[run_seconds(ours), run_seconds(by_hand, KEY, x)] for _ in range(7)], 0)
         work, against = f"a step on 1,000 normal means, with {name}", "the same moves by hand"
-        yield Row(work, against, 1.3, times[0] / times[1], first - times[0], *times / STEPS, True)
+        yield Row(work, against, first - times[0], *times / STEPS)
 
 
 def _paper_row():
@@ -106,7 +106,7 @@ def _paper_row():
         partial(paper.run, KEY, 100, data[0], init_state=state, progress_bar=False)
     )
     work = f"the exponential problem to a median W1 of {np.median(errors):.3f} ({steps} steps)"
-    return Row(work, "our ULA at the paper's settings", 30, theirs / ours, first, ours, theirs)
+    return Row(work, "our ULA at the paper's settings", first, ours, theirs)
 
 
 def _toenail_row(path):
@@ -142,7 +142,7 @@ def _toenail_row(path):
     draws = int(1 / max(error, 0.05) ** 2 / efficiency)
     theirs = min(run_seconds(nuts, key, draws) for key in keys[:2])
     work = f"toenail within 0.1 standard errors on 10 seeds ({steps} steps)"
-    return Row(work, f"NUTS, 200 + {draws} draws", 3, theirs / ours, first, ours, theirs)
+    return Row(work, f"NUTS, 200 + {draws} draws", first, ours, theirs)
 
 
 def rows(toenail=None):

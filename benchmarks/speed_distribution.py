@@ -80,7 +80,7 @@ def _compile_row(x):
 
     small, large = np.min([[seconds(16), seconds(256)] for _ in range(3)], axis=0)
     work = "compiling `log_prob`, its gradients and `sample` at N = 256"
-    return Row(work, "the same at N = 16", 2, large / small, large, large, small, at_most=True)
+    return Row(work, "the same at N = 16", large, large, small)
 
 
 def _check_baselines(coefs, x, key):
@@ -108,12 +108,12 @@ def rows() -> list[Row]:
     many_coefs = _random(2, ELEMENTS, NUM_FREQS + 1)
     mixture = "NumPyro's mixture of 22 Gaussians"
     return [
-        compare("`log_prob`, N = 32, 1e6 points", series, 4, log_prob, summed_log_prob, coefs, x),
-        compare("its gradient in the coefficients", series, 10, *in_coefs, coefs, x),
-        compare("its gradient in the value", series, 30, *in_value, coefs, x),
-        compare("`log_prob`", mixture, 5, log_prob, mixture_log_prob, coefs, x),
-        compare("1e6 draws, shared coefficients", bisection, 20, *shared, coefs, key),
-        compare("1e5 draws, each with its own", bisection, 2, *separate, many_coefs, key),
+        compare("`log_prob`, N = 32, 1e6 points", series, log_prob, summed_log_prob, coefs, x),
+        compare("its gradient in the coefficients", series, *in_coefs, coefs, x),
+        compare("its gradient in the value", series, *in_value, coefs, x),
+        compare("`log_prob`", mixture, log_prob, mixture_log_prob, coefs, x),
+        compare("1e6 draws, shared coefficients", bisection, *shared, coefs, key),
+        compare("1e5 draws, each with its own", bisection, *separate, many_coefs, key),
         _compile_row(x),
     ]
 

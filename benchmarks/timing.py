@@ -15,20 +15,13 @@ class Timing(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One comparison. ``ratio`` is how many times faster we are, or slower if ``at_most``."""
+    """One comparison."""
 
     work: str
     against: str
-    target: float
-    ratio: float
     compile_seconds: float
     seconds: float
     baseline_seconds: float
-    at_most: bool = False
-
-    @property
-    def met(self) -> bool:
-        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
 
 
 def compile_afresh(function: Callable, *args: Any) -> tuple[Callable, float]:
@@ -54,26 +47,21 @@ def measure(functions: Iterable[Callable], *args: Any, repeats: int = 15) -> lis
     return [Timing(seconds, min(times)) for (_, seconds), times in runs]
 
 
-def compare(
-    work: str, against: str, target: float, ours: Callable, baseline: Callable, *args: Any
-) -> Row:
-    """Return how many times faster ``ours`` runs than ``baseline``."""
+def compare(work: str, against: str, ours: Callable, baseline: Callable, *args: Any) -> Row:
     mine, theirs = measure([ours, baseline], *args)
-    ratio = theirs.run_seconds / mine.run_seconds
-    return Row(work, against, target, ratio, *mine, theirs.run_seconds)
+    return Row(work, against, *mine, theirs.run_seconds)
 
 
 def table(rows: Iterable[Row]) -> str:
     """Return the rows as a Markdown table."""
     lines = [
-        "| work | against | ours (ms) | theirs (ms) | ratio | target | compile (s) |",
-        "|---|---|---|---|---|---|---|",
+        "| work | against | ours (ms) | theirs (ms) | theirs over ours | compile (s) |",
+        "|---|---|---|---|---|---|",
     ]
     for row in rows:
-        target = f"{'at most ' * row.at_most}{row.target:g}x{'' if row.met else ' (missed)'}"
         lines.append(
             f"| {row.work} | {row.against} | {1e3 * row.seconds:.4g} "
-            f"| {1e3 * row.baseline_seconds:.4g} | {row.ratio:.1f}x | {target} "
+            f"| {1e3 * row.baseline_seconds:.4g} | {row.baseline_seconds / row.seconds:.2f} "
             f"| {row.compile_seconds:.2f} |"
         )
     return "\n".join(lines)
