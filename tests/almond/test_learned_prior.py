@@ -83,6 +83,19 @@ def test_each_series_has_its_own_smoothness():
     assert fit.smoothness["given"] == 7
 
 
+@slow
+def test_a_series_too_long_for_its_smoothness_to_be_chosen_says_so():
+    def model(x):
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample(
+                "x", nf.fourier_param("shape", 65, dist.Normal(), smoothness="auto"), obs=x
+            )
+
+    with pytest.warns(nf.ConvergenceWarning, match="smoothness of 'shape' was left at its default"):
+        fit = nf.ALMOND(model).fit(KEY, np.linspace(-2, 2, 50), max_steps=5, progress_bar=False)
+    assert fit.smoothness["shape"] == 4
+
+
 def test_the_band_covers_the_truth(both):
     covered = []
     for fit, truth in zip(both[:2], (MIXTURE, NORMAL), strict=True):
