@@ -89,7 +89,8 @@ class Joint:
         entries = 0 if pattern is None else len(pattern.rows)
         # Long rows of a matrix are worked through far faster than short ones.
         algebra = min(entries // 2, 10 * self.packing.dim + entries // 32)
-        return self.size + _OVERHEAD + algebra + series * _SERIES * self.packing.num_units
+        latents = self.packing.num_units * (1 if pattern is None else self.packing.dim)
+        return self.size + _OVERHEAD + algebra + series * _SERIES * latents
 
     @property
     def spare(self) -> Array:

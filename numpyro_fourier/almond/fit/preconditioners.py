@@ -199,7 +199,9 @@ def precondition(structure: Structure, precision: Array, squares: Array, spread:
         least = 0.1 * xp.minimum(squares, inverse)
     if (pattern := structure.pattern) is not None and has_matrix(structure):
         # A few chains make that noisy, and among thousands of latents every false raise is costly.
-        least = xp.where(abs(diagonal) > least / 100, 0.0, least)
+        # It is worth that where some curve upwards, since others then come near zero by chance.
+        blind = xp.where(abs(diagonal) > least / 100, 0.0, least)
+        least = xp.where((diagonal < 0).any(), 5 * least, blind)
     safe = xp.maximum(abs(diagonal), least)
     safe = xp.where((safe > 0) & (safe < np.inf), safe, 1.0)
     if pattern is not None:

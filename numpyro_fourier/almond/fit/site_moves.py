@@ -6,9 +6,20 @@ from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.backend import Array, Key, namespace, select, subkey
 from numpyro_fourier.almond.fit.kernels import metropolis
 from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.model.structure import Nodes
 
-_TRIES = 4  # of lengths drawn over a wide range, so that about one suits
+_TRIES = 2  # which share the work of one start
+
+
+def by_node(nodes: Nodes, terms: Params) -> Array:
+    """For each chain, the sum of the terms that read each node."""
+    count = len(nodes.units)
+    sums = [
+        backend.segment_sum(terms[name].reshape(len(terms[name]), -1), read, count + 1)[:, :count]
+        for name, read in nodes.terms.items()
+    ]
+    return sum(sums)
 
 
 def move_nodes(
@@ -25,11 +36,8 @@ def move_nodes(
     proposal = z + xp.where(mine, size * backend.normal(key, z.shape), 0.0)
     old, new = joint.evaluate_both(theta, z, proposal, terms=True)
     assert old.terms and new.terms
-    change = sum(
-        backend.segment_sum((new.terms[n] - old.terms[n]).reshape(len(z), -1), read, count + 1)
-        for n, read in nodes.terms.items()
-    )
-    log_ratio = change[:, :count] / old.weights[:, nodes.units]  # type: ignore[index]
+    change = by_node(nodes, {name: new.terms[name] - old.terms[name] for name in nodes.terms})
+    log_ratio = change / old.weights[:, nodes.units]
     accept = metropolis(subkey(key, 1), log_ratio)[0][:, xp.minimum(nodes.slots, count - 1)]
     if joint.spare is not None:
         accept &= ~joint.spare

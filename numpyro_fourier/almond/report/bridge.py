@@ -6,92 +6,31 @@ weights has a finite variance.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
-from numpyro_fourier.almond.fit.chains import POOR_FIT
 from numpyro_fourier.almond.fit.kernels import Particles, choose, metropolis, rotate
-from numpyro_fourier.almond.fit.preconditioners import Blocks, Gaussian, diagonal_of
-from numpyro_fourier.almond.fit.site_moves import given_the_rest
-from numpyro_fourier.almond.model.structure import SMALL_UNIT
-from numpyro_fourier.almond.report.draws import Chains, Rng, draws, swept
+from numpyro_fourier.almond.fit.preconditioners import Gaussian
+from numpyro_fourier.almond.report.draws import Chains, Rng, swept
 from numpyro_fourier.almond.report.importance import Integral
 
 _OVERLAP = 0.08  # below which more stages pay better than more draws
 _FIRST_DRAWS = 32
 _STEP = 0.2  # of the moves between stages, where the chains' own step is for another kind of move
-_PILOT_DRAWS, _DEGREES = 256, 8  # for the hubs' proposal, a Student's t
-
-Target = Callable[[np.ndarray], Particles]
-# The two ends of a bridge, from the chains: for each, the posterior and a draw to start from.
-Ends = Callable[[np.ndarray], list[tuple[Target, np.ndarray]]]
 
 
-def _plain(chains: Chains, about: Gaussian, centre: np.ndarray, rng: Rng) -> Ends:
-    def target(z: np.ndarray) -> Particles:
-        return Particles(z, *chains.joint.evaluate(chains.theta, z)[:2])
-
-    def ends(z: np.ndarray) -> list[tuple[Target, np.ndarray]]:
-        fresh = centre + about.solve(about.root(rng.standard_normal(z.shape)))
-        return [(target, fresh), (target, z)]
-
-    return ends
-
-
-def _funnel(chains: Chains) -> np.ndarray | None:
-    """The slots of a site that is all of a unit but for a few hubs, if no Gaussian fits it."""
-    structure = chains.joint.structure
-    if structure.packing.num_units == 1 and np.exp(chains.tuning.log_step[0]) < POOR_FIT:
-        for nodes in structure.followers:
-            if np.sum(nodes.slots == len(nodes.units)) <= SMALL_UNIT:
-                return nodes.slots < len(nodes.units)
-    return None
-
-
-def _straightened(chains: Chains, mine: np.ndarray, rng: Rng) -> Ends:
-    """With the site standardised given its hubs, which stay put along the bridge.
-
-    Standard normals take the hubs' slots, so that the Gaussian end is standard throughout.
-    """
-    joint, theta, z, tuning = chains
-    width = diagonal_of(joint.structure, tuning.factor) ** -0.5
-    later = islice(draws(chains, rng), math.ceil(_PILOT_DRAWS / len(z)))
-    pilot = np.concatenate([x.position[:, ~mine] for x, _ in later])
-    middle, unit = pilot.mean(0), np.maximum(pilot.std(0), width[~mine])
-    shape = np.atleast_2d(np.cov(pilot / unit, rowvar=False)) + np.diag((width[~mine] / unit) ** 2)
-    proposal = stats.multivariate_t(0 * middle, shape, _DEGREES)
-    spares = np.sum(~mine) * math.log(2 * math.pi) / 2
-
-    def given(z: np.ndarray) -> tuple[Target, np.ndarray]:
-        _, mean, sd = given_the_rest(joint, theta, z, mine, tuning.centre, width)
-        hubs = proposal.logpdf((z[:, ~mine] - middle) / unit) - np.log(unit).sum()
-        constant = np.log(sd).sum(-1) - hubs[:, None] - spares
-
-        def target(u: np.ndarray) -> Particles:
-            found = joint.evaluate(theta, np.where(mine, mean + sd * u, z))
-            density = found.units + constant - np.where(mine, 0.0, u**2).sum(-1) / 2
-            return Particles(u, density, np.where(mine, sd * found.slope, -u))
-
-        return target, np.where(mine, (z - mean) / sd, rng.standard_normal(z.shape))
-
-    def ends(z: np.ndarray) -> list[tuple[Target, np.ndarray]]:
-        fresh = z.copy()
-        fresh[:, ~mine] = middle + unit * proposal.rvs(len(z), rng).reshape(len(z), -1)
-        return [(given(fresh)[0], rng.standard_normal(z.shape)), given(z)]
-
-    return ends
-
-
-def _work(target: Target, z: np.ndarray, betas: np.ndarray, move: tuple, rng: Rng) -> np.ndarray:
+def _work(
+    chains: Chains, about: Gaussian, centre: np.ndarray, z: np.ndarray, betas: np.ndarray, rng: Rng
+) -> np.ndarray:
     """The log ratio of the posterior to the Gaussian, averaged along the path through ``betas``."""
-    about, centre, step = move
+    large = chains.joint.structure.pattern is not None
+    step = np.exp(chains.tuning.log_step) if large else np.array([_STEP])
 
     def ends(z: np.ndarray) -> tuple[Particles, Particles]:
-        pull = -about.times(z - centre)
-        return Particles(z, (pull * (z - centre)).sum(-1) / 2, pull), target(z)
+        found, pull = chains.joint.evaluate(chains.theta, z), -about.times(z - centre)
+        return Particles(z, (pull * (z - centre)).sum(-1) / 2, pull), Particles(z, *found[:2])
 
     def between(pair: tuple[Particles, Particles], beta: float) -> Particles:
         mixed = ((1 - beta) * a + beta * b for a, b in zip(pair[0][1:], pair[1][1:], strict=True))
@@ -135,12 +74,6 @@ def integrals(
 ) -> Iterator[tuple[Integral, int]]:
     """Ever better estimates, each at about twice the cost, with the evaluations so far."""
     count, _, dim = chains.position.shape
-    large = chains.joint.structure.pattern is not None
-    step = np.exp(chains.tuning.log_step) if large else np.array([_STEP])
-    if (mine := _funnel(chains)) is None:
-        ends = _plain(chains, about, centre, rng)
-    else:
-        ends, about, centre = _straightened(chains, mine, rng), Blocks(1 + 0 * centre), 0 * centre
     constant = (dim * math.log(2 * math.pi) - about.log_det()) / 2
     stages, spent = 1, 0
     works: list[list[np.ndarray]] = []
@@ -149,8 +82,9 @@ def integrals(
         betas = np.sin(np.linspace(0, np.pi / 2, stages + 1)) ** 2
         for _ in range(len(works) or math.ceil(_FIRST_DRAWS / count)):
             chains, spent = swept(chains, rng)[0], spent + count * (2 * stages + 4)
-            paths = zip(ends(chains.position), (betas, betas[::-1]), strict=True)
-            works.append([_work(*end, way, (about, centre, step), rng) for end, way in paths])
+            z = centre + about.solve(about.root(rng.standard_normal(chains.position.shape)))
+            paths = ((z, betas), (chains.position, betas[::-1]))
+            works.append([_work(chains, about, centre, z, way, rng) for z, way in paths])
         found = _bennett(*np.array(works).swapaxes(0, 1))
         yield found._replace(value=found.value + constant), spent
         if not found.draws.min() > _OVERLAP * count * len(works):

@@ -8,7 +8,7 @@ import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
 from numpyro_fourier.almond.fit import curvature, positions
-from numpyro_fourier.almond.fit.chains import Tuning, adapt, learn, new_tuning, sweep
+from numpyro_fourier.almond.fit.chains import POOR_FIT, Tuning, adapt, learn, new_tuning, sweep
 from numpyro_fourier.almond.fit.kernels import MALA
 from numpyro_fourier.almond.fit.preconditioners import Gaussian, gaussian, has_matrix
 from numpyro_fourier.almond.joint import Joint
@@ -40,6 +40,11 @@ class Chains(NamedTuple):
 
     def copies(self, count: int) -> "Chains":
         return self._replace(position=self.position[np.arange(count) % len(self.position)])
+
+
+def is_poorly_fitted(chains: Chains) -> bool:
+    """Whether a large unit is far from its Gaussian, so that moves of single sites do the work."""
+    return bool(chains.joint.structure.nodes and np.exp(chains.tuning.log_step.min()) < POOR_FIT)
 
 
 def _num_moves(chains: Chains) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from numpyro_fourier.almond.backend import epsilon
 from numpyro_fourier.almond.fit.preconditioners import has_matrix
 from numpyro_fourier.almond.report.controls import Controls
-from numpyro_fourier.almond.report.draws import Chains, Rng, draws
+from numpyro_fourier.almond.report.draws import Chains, Rng, draws, is_poorly_fitted
 from numpyro_fourier.almond.report.grids import Grid, stratified, unit_scores
 from numpyro_fourier.almond.report.likelihood import outside_units
 from numpyro_fourier.almond.report.transport import Transport, fit_transport
@@ -194,8 +194,8 @@ def observe(
     moving = fit_transport(chains, basis, bounded, pilot.reshape(-1, *first.shape[2:]))
     sums, wished = _Sums(chains, basis, moving, groups), "matrix"
     least = np.clip(_FIRST_WORK / (cost * (2 * count + 1)), 16, 128) / groups
-    # A gradient costs a pass over the data, and for a chain a sweep too.
-    price = 1 if grid else 6
+    # A gradient costs a pass over the data, and for a chain a sweep too, with any moves of sites.
+    price = 1 if grid else 18 if is_poorly_fitted(chains) else 6
     # The gradients of a single unit give the variance of its score too.
     ratio = 4 if chains.joint.packing.num_units == 1 else min(4, (count + 2) // price)
     while wished:

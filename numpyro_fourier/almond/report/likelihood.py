@@ -10,7 +10,7 @@ from numpyro_fourier.almond.fit.preconditioners import Blocks
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.model.structure import SMALL_UNIT
-from numpyro_fourier.almond.report import bridge, importance
+from numpyro_fourier.almond.report import bridge, collapsed, importance
 from numpyro_fourier.almond.report.draws import Chains, Rng, moved
 from numpyro_fourier.almond.report.importance import Integral
 
@@ -63,6 +63,8 @@ def _integrals(chains: Chains, rng: Rng) -> Iterator[tuple[Integral, int]]:
         about, centre = Blocks(proposal.factor), proposal.mean
     elif chains.joint.structure.pattern is None:
         centre = chains.position.mean(0)
+    elif nodes := collapsed.site_to_collapse(chains):
+        yield from collapsed.integrals(chains, nodes, rng)
     yield from bridge.integrals(chains, about, centre, rng)
 
 

@@ -87,9 +87,10 @@ class _Search:
             and not (joint.sites.batching or sharding.is_spread(spread))
         )
         nuisance = course.state.free & space.marks(lambda site: site.nuisance)
-        self.newton = isinstance(course.state.optim_state, NewtonState) and not is_projected(
-            nuisance
-        )
+        # A series' score is too noisy for single Newton steps, unless a grid integrates it.
+        noisy = joint.structure.pattern is not None and any(s.series for s in joint.sites.samples)
+        default = isinstance(course.state.optim_state, NewtonState)
+        self.newton = default and not (noisy or is_projected(nuisance))
         self.stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
 
     @property
@@ -104,13 +105,13 @@ class _Search:
         for k in range(count if self.on_host else 0):
             course.advance(joint, self.settings, 1)
             calm = calm + 1 if course.state.optim_state.remaining < near else 0
-            if calm >= 2 and k + 1 >= least:
+            if calm >= 2 and k + 1 >= least and self.newton:
                 break
         if not self.on_host:
             course.record(resume.to_device(course.state, self.spread))
             course.advance(resume.joint_of(self.spread, course.state), self.settings, count)
             course.record(resume.to_host(course.state))
-        if self.on_host:  # so few iterates are not worth averaging
+        if self.on_host and self.newton:  # so few iterates are not worth averaging
             course.record(replace(course.state, average=course.state.theta))
         return self.chains()
 
