@@ -141,8 +141,10 @@ def _rescue(particles: Particles) -> Particles:
     xp, healthy = namespace(particles.position), kernels.is_finite(particles)
 
     def borrow() -> Particles:
-        twin = (healthy.argmax(0), xp.arange(healthy.shape[1]))
-        return choose(healthy, particles, Particles(*(x[twin][None] for x in particles)))
+        # A masked sum, since indexing would send every unit to every device.
+        twin = xp.arange(len(healthy))[:, None] == healthy.argmax(0)
+        alone = select(twin, particles, Particles(*map(xp.zeros_like, particles)))
+        return choose(healthy, particles, Particles(*(x.sum(0, keepdims=True) for x in alone)))
 
     return backend.cond(healthy.all(), lambda: particles, borrow)
 

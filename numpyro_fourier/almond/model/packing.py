@@ -58,7 +58,8 @@ class Packing:
         return packing([placement._replace(axis=INDEXED) for placement in plain], slots)
 
     def all_slots(self) -> Params:
-        places = np.arange(self.num_units * self.dim).reshape(1, self.num_units, self.dim)
+        xp = namespace(next(iter(self.slots.values()), None))
+        places = xp.arange(self.num_units * self.dim).reshape(1, self.num_units, self.dim)
         return {name: x[0] for name, x in self.unpack(places).items()}
 
     def units_of(self, name: str, shape: Shape) -> np.ndarray:

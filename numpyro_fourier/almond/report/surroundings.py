@@ -11,6 +11,7 @@ from numpyro_fourier.almond.report.likelihood import Height, height_at
 
 _DRAWS = 8
 _LEVEL = 0.25  # nats lost at three standard errors, in place of 4.5, that count as none
+_FAR_SHORT = 1.0  # nats gained at three standard errors, which show that a fit is unfinished
 _CLIFF = 25.0  # nats lost at one standard error, in place of 0.5, that mean a curved ridge
 _HIGHER = 0.01  # nats by which another point must win, beyond the noise
 _STRIDE, _STRIDES = 1.5, 64  # in a logarithm or logit, enough to return from e^-80
@@ -61,6 +62,14 @@ def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
         there = height_at(here.chains, analysis.theta_at(step), rng, 0.05)
         return level >= _LEVEL and there.gain_over(here)[0] > -level
 
+    def passes_a_peak(step: np.ndarray) -> bool:
+        """As from a fit that stopped far short of an ordinary maximum."""
+        near = height_at(here.chains, analysis.theta_at(step), rng, 0.3)
+        if not _is_higher(near, here, _FAR_SHORT):
+            return False
+        far = height_at(near.chains, analysis.theta_at(8 * step), rng, 0.3)
+        return sum(far.gain_over(near)) < -_FAR_SHORT
+
     # Far out, standard errors are so huge that whole ones would overflow.
     for distance in (3.0, 3e-2, 3e-4):
         up, down = (_gains(analysis, sign * distance * steps) for sign in (1, -1))
@@ -68,7 +77,8 @@ def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
         likely = (np.maximum(up, down) > -8 * level) & (np.minimum(up, down) < -10)
         for k in np.flatnonzero(likely & ~found[chosen]):
             step = distance * steps[k] * (1 if up[k] > down[k] else -1)
-            found[chosen[k]] = is_level(step, level) and is_level(2 * step, 4 * level)
+            level_twice = is_level(step, level) and is_level(2 * step, 4 * level)
+            found[chosen[k]] = level_twice and not passes_a_peak(step)
         left = np.minimum(up, down) < -1e3
         chosen, steps = chosen[left], steps[left]
     return found
