@@ -48,7 +48,7 @@ class Structure:
     def followers(self) -> list[Nodes]:
         """The sites of many nodes, if there are hubs."""
         many = [x for x in self.nodes if len(x.units) > BLIND_DIM * self.packing.num_units]
-        return many if self.hubs else []
+        return many if many and self.hubs else []
 
 
 def pack_units(probe: Probe) -> tuple[Packing, Params, Units | None]:
