@@ -85,13 +85,23 @@ def _typical(dim: int) -> float:
 
 
 def _climb(joint: Joint, theta: np.ndarray, z: np.ndarray) -> tuple:
+    """Which units moved, to where, and the Gaussian there."""
     moved, stuck = np.zeros((2, *z.shape[:2]), bool)
+    masses: list[float] = []
+    before: tuple = ()
     for _ in range(_MAX_NEWTON_STEPS):
         here, nothing = joint.evaluate(theta, z), np.zeros(z.shape[1:])
         precision = curvature.measure(joint, theta, z, np.zeros((0, 0)), here.weights[0]).precision
         about = gaussian(
             joint.structure, precondition(joint.structure, precision, nothing, nothing)
         )
+        if joint.structure.followers:
+            # A funnel's density rises all the way down its neck, where there is no mass.
+            masses.append(np.sum(here.units - about.log_det() / 2))
+            if before and masses[-1] < masses[-2]:
+                far = masses[-2] - masses[0] > _typical(z.shape[2]) / 2
+                return before[0] & far, *before[1:]
+            before = moved, z, about
         change = finite(about.solve(here.slope))
         # Once under way a unit goes on to the mode, about which its draws are then spread.
         limit = np.where(moved, z.shape[2] / 2, _typical(z.shape[2]))
