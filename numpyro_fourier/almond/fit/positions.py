@@ -15,6 +15,7 @@ _DRAWS = 4  # of which each chain takes the best; the last is standard normal
 _HANDICAP = 20
 _MAX_NEWTON_STEPS, _HALVINGS = 40, 30
 _SEARCHES = 4  # chains that look for a mode each, so that they can find different ones
+_CHEAP = 5000  # numbers. No jump finds a large unit's other modes, so a cheap one is searched more
 
 
 def start_chains(
@@ -68,7 +69,9 @@ def approach(
         slope = joint.evaluate(theta, z[:_SEARCHES]).slope
         if ((about.solve(slope) * slope).sum(-1) < _typical(z.shape[2])).all():
             return z
-    z, searches = z.copy(), min(len(z), _SEARCHES) if structure.pattern is None else 1
+    z, searches = z.copy(), min(len(z), _SEARCHES)
+    if structure.pattern is not None:
+        searches = min(len(z), 2 * _SEARCHES) if joint.cost < _CHEAP else 1
     for k in range(searches):
         moved, mode, about = _climb(joint, theta, z[k : k + 1])
         if moved.any():

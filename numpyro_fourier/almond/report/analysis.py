@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from numpyro_fourier.almond.report.draws import Chains, Rng, draws
+from numpyro_fourier.almond.report.draws import Chains, Rng, draws, has_narrow_modes
 from numpyro_fourier.almond.report.errors import Solution, solve
-from numpyro_fourier.almond.report.grids import Grid, fit_grid, with_table
+from numpyro_fourier.almond.report.grids import Grid, fit_grid, stratified, with_table
 from numpyro_fourier.almond.report.information import (
     GROUPS,
     Information,
@@ -75,6 +75,7 @@ class Analysis(NamedTuple):
     solution: Solution
     penalties: list[Penalty]
     grid: Grid | None = None  # if the analysis is by quadrature, with Fisher's information alone
+    redrawn: bool = False  # whether the chains are exact draws, from a grid that covers all modes
 
     @property
     def is_provisional(self) -> bool:
@@ -210,6 +211,11 @@ def analyse(
         if directions.basis.size
         else None
     )
+    redrawn = grid is not None and has_narrow_modes(chains)
+    if grid and redrawn:
+        count, shape = len(chains.position), chains.position.shape[1:]
+        z = next(stratified(grid, -(-count // len(grid.points)), rng))
+        chains = chains._replace(position=z.reshape(-1, *shape)[:count])
     provisional = _provisional(chains, directions, penalties, grid) if nuisances else None
     if provisional and (only_if_near or not provisional.is_provisional):
         return provisional
@@ -248,4 +254,4 @@ def analyse(
         return "gradient" if gradient and solution.mc_error < 0.25 else "matrix" if matrix else None
 
     found = steadied(observe(chains, directions.basis, directions.all_bounded, grid, rng, wish))
-    return Analysis(chains, directions, found, _solve(found, directions), penalties)
+    return Analysis(chains, directions, found, _solve(found, directions), penalties, None, redrawn)

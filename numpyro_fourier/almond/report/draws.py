@@ -19,6 +19,7 @@ _FIRST_SWEEPS, _SWEEPS_AFTER_A_MOVE = 14, 3
 _RHAT_DRAWS, _RHAT_NUMBERS = 20, 2**24
 _LONGEST_THINNING, _WARM_UP_WORK = 16, 1e9  # at which chains that still disagree are given up
 _WELL_FITTED = 0.7  # an acceptance rate at which a large unit needs no new Hessian
+_APART = 30  # widths, more than heavy tails would explain
 _YOUNG = 5  # visits, so few that a step size adapts quickly again
 
 
@@ -45,6 +46,15 @@ class Chains(NamedTuple):
 def is_poorly_fitted(chains: Chains) -> bool:
     """Whether a large unit is far from its Gaussian, so that moves of single sites do the work."""
     return bool(chains.joint.structure.nodes and np.exp(chains.tuning.log_step.min()) < POOR_FIT)
+
+
+def has_narrow_modes(chains: Chains) -> bool:
+    """Whether the chains of some small unit lie far apart, beside the width of a mode."""
+    joint, tuning = chains.joint, chains.tuning
+    if joint.structure.pattern is not None or not joint.can_jump:
+        return False
+    variance = tuning.factor**2 if tuning.factor.ndim == 2 else (tuning.factor**2).sum(-1)
+    return bool((tuning.spread > _APART**2 * variance).any())
 
 
 def _num_moves(chains: Chains) -> int:

@@ -94,14 +94,18 @@ def solve(
     absorbed = np.greater(*resolve(matrix[:, :count, :count])[:2]).all()
     values, tolerance, vectors = resolve(profile)
     firm = values > tolerance
+    # However noisy its estimate, a direction has no more information than complete data would give.
+    tolerance = np.minimum(tolerance, 1.0)
     inverse = vectors[:, firm] / values[firm] @ vectors[:, firm].T
     # A param is unidentified if the flat directions could well add to its variance.
     loading, variance = vectors[:, ~firm] ** 2, np.diag(inverse)
     singular = (loading @ (1 / tolerance[~firm]) > 0.1 * variance) & (loading.sum(1) > 1e-4)
     slopes = lifted @ vectors
     tilted = abs(slopes.mean(0)) > 4 * _error(slopes) + _TILT * np.sqrt(tolerance)
-    reach = np.where(slopes.mean(0) < 0, -1, 1) / np.sqrt(np.maximum(abs(values), tolerance))
-    suspects += list((lift @ vectors * reach).T[~firm & (tilted | (values < -tolerance))])
+    reach = np.where(slopes.mean(0) < 0, -1, 1) / np.sqrt(np.clip(abs(values), tolerance, 1.0))
+    # Flat directions are usual beside nuisance params. Any other may only seem flat through noise.
+    doubted = tilted | (values < -tolerance) | (count == len(scale))
+    suspects += list((lift @ vectors * reach).T[~firm & doubted])
 
     covariance = lift @ inverse @ lift.T
     covariance[count:, count:] += held

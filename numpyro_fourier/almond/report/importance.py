@@ -11,11 +11,11 @@ from scipy.stats import qmc
 
 from numpyro_fourier.almond.fit.preconditioners import Blocks, colour
 from numpyro_fourier.almond.joint import standard_normal
-from numpyro_fourier.almond.report.draws import Chains, Rng, draws
+from numpyro_fourier.almond.report.draws import Chains, Rng, draws, has_narrow_modes
 
 HEAVY_DIM = 3  # heavy tails are safe, but their cost multiplies over dimensions
 _AT_ONCE = 2**21  # numbers
-_PILOT_WORK = 2e7
+_PILOT_WORK, _COVERING_DRAWS = 2e7, 64
 _MISSED = 0.005  # nats that may lie beyond a proposal's reach
 
 
@@ -56,6 +56,10 @@ class Proposal(NamedTuple):
 
 def fit_proposal(chains: Chains, rng: Rng) -> Proposal:
     (count, _, dim), root = chains.position.shape, chains.tuning.factor
+    narrow = has_narrow_modes(chains)
+    if narrow and dim == 1:  # evenly spaced points then find even the modes that no chain has met
+        z = np.concatenate([chains.position, _from_prior(chains, _COVERING_DRAWS, rng)])
+        return Proposal(z.mean(0), z.std(0))
     wanted = np.clip(_PILOT_WORK / chains.joint.cost, 16, 64 if dim == 1 else 32 * dim)
     origin, first, second = chains.position[0], np.zeros(()), np.zeros(())
     total = count * math.ceil(wanted / count)
@@ -70,7 +74,7 @@ def fit_proposal(chains: Chains, rng: Rng) -> Proposal:
     covariance *= 1 + 1e-12 * np.eye(dim)  # rounding can leave a thin ellipse indefinite
     factor = np.sqrt(covariance[..., 0]) if dim == 1 else np.linalg.cholesky(covariance)
     proposal = Proposal(origin + mean, factor)
-    return proposal._replace(complete=_missed(later, proposal, total, rng) < _MISSED)
+    return proposal._replace(complete=not narrow and _missed(later, proposal, total, rng) < _MISSED)
 
 
 def _evaluated(chains: Chains, z: np.ndarray, prior: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ _LEAST_STEPS = 6
 _NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
 _PATIENCE = 3  # steps within the verdict's tolerance, after which no more is asked
 _MAX_NEWTON_STEPS, _MAX_SETBACKS = 60, 3
+_MOST_EFFORT = 8.0  # times the usual work, for a gradient too noisy to confirm convergence
 
 
 class Maximum(NamedTuple):
@@ -164,6 +165,9 @@ def maximise(
             course.record(replace(course.state, strengths=analysis.chains.joint.programs.strengths))
         strict = (SETTLED, SETTLED_GAIN) if search.newton else (verdict.TOLERANCE / 3, 0.5)
         unsettled = verdict.still_to_go(analysis, *strict) and tolerable < _PATIENCE
+        if going and not (changed or unsettled or refit) and verdict.is_unconfirmed(analysis):
+            unsettled = goal.effort < _MOST_EFFORT
+            goal = goal._replace(effort=2 * goal.effort)
         tolerable += not verdict.still_to_go(analysis, verdict.TOLERANCE / 2, 0.3)
         if going and (changed or unsettled):
             stepped = newton_step(analysis, rng, smoothing) if search.newton else None
@@ -176,6 +180,8 @@ def maximise(
             and (analysis.is_provisional or verdict.still_to_go(analysis, *strict))
         ):
             analysis = analyse(chains, course.state.free, rng, goal)
+        if analysis.redrawn:  # nothing rests on the chains' crossing between modes
+            chains, mixing = analysis.chains, Mixing(np.nan, None)
         if mixing is None:
             later, mixing = (chains, Mixing(np.nan, None)) if refit else draws.mixed(chains, rng)
             if not refit and search.recoupled(chains.theta) and going:

@@ -15,7 +15,7 @@ _FAR_SHORT = 1.0  # nats gained at three standard errors, which show that a fit 
 _CLIFF = 25.0  # nats lost at one standard error, in place of 0.5, that mean a curved ridge
 _HIGHER = 0.01  # nats by which another point must win, beyond the noise
 _STRIDE, _STRIDES = 1.5, 64  # in a logarithm or logit, enough to return from e^-80
-_MAX_WALKS = 4
+_MAX_WALKS, _DOUBLINGS = 4, 3
 _ENORMOUS = 1e10  # times the estimate, beyond which a param counts as infinite
 
 
@@ -104,6 +104,16 @@ def _is_higher(there: Height, here: Height, margin: float) -> bool:
     return gain > margin + noise
 
 
+def _further(here: Height, there: Height, rng: Rng) -> Height:
+    """Double a step that has gained, for as long as that gains too."""
+    for _ in range(_DOUBLINGS):
+        beyond = height_at(there.chains, 2 * there.chains.theta - here.chains.theta, rng, 0.1)
+        if not _is_higher(beyond, there, _HIGHER):
+            break
+        there = beyond
+    return there
+
+
 def _walk(here: Height, direction: np.ndarray, rng: Rng) -> tuple[Height, bool]:
     """The highest point along a line, and whether the likelihood falls beyond it."""
     best = there = here
@@ -137,7 +147,10 @@ def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
     joint, theta = analysis.chains[:2]
     solution, (basis, bounded, _) = analysis.solution, analysis.directions
     count, space = len(bounded), joint.programs.space
-    loose = solution.singular | (bounded & (solution.covariance.diagonal()[:count] > 0.25))
+    # The likelihood is flat in a scale that is huge, as well as in one that is near zero.
+    vanished = solution.boundary & (theta @ basis[:, :count] < 0)
+    vague = bounded & (solution.covariance.diagonal()[:count] > 0.25)
+    loose = solution.singular | vague | (solution.boundary & ~vanished)
     discrete = all(site.counted for site in joint.sites.samples if site.kind == "observed")
     if not (discrete and any(site.counted for site in joint.sites.samples)):
         return np.zeros(count, bool)
@@ -147,7 +160,7 @@ def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
         return np.zeros(count, bool)
     # A scale's slope grows with it, and that of a probability or a correlation does not.
     slopes = abs(space.entries(theta + 20 * basis.T[:count], basis.T[:count])[1]).max(1)
-    scales = bounded & (slopes > 1) & ~solution.boundary
+    scales = bounded & (slopes > 1) & ~vanished
     for chosen in (
         (loose & (scales | ~bounded), scales | ~bounded) if (loose & scales).any() else ()
     ):
@@ -179,7 +192,7 @@ def explore(analysis: Analysis, here: Height, rng: Rng, climb: bool = True) -> S
         for multiple in (1.0, -1.0, 0.25, -0.25):
             there = height_at(here.chains, analysis.theta_at(multiple * step), rng, 0.02)
             if _is_higher(there, here, 5 * _HIGHER):
-                return Surroundings(analysis, infinite, there)
+                return Surroundings(analysis, infinite, _further(here, there, rng))
 
     # Near zero a scale's gradient vanishes whether or not zero is best, so look further out.
     space, theta = analysis.chains.joint.programs.space, analysis.chains.theta

@@ -15,7 +15,7 @@ from numpyro_fourier.almond.fit.preconditioners import (
     precondition,
     times,
 )
-from numpyro_fourier.almond.report.draws import Chains
+from numpyro_fourier.almond.report.draws import Chains, has_narrow_modes
 
 _NUDGE = 1e-2  # of a direction's step, over which a Hessian changes linearly
 _MATRIX_NUMBERS, _PILOT_NUMBERS = 2**25, 2**24
@@ -109,7 +109,8 @@ def fit_transport(
     shift, count = np.tensordot(axes.T, shift, 1), len(steps)
     rest = (np.zeros(0), np.ones((count, units, 1)), np.zeros((count, units)))
     moving = Transport(axes, scale, steps, about, centre, shift, *rest)
-    if not (units and usable and stretch):
+    # A stretch fitted within one narrow mode would be absurd in another.
+    if not (units and usable and stretch) or has_narrow_modes(chains):
         return moving
     pilot = pilot[: min(_MOST_PILOT, _PILOT_NUMBERS // shift.size)]
     if dim == 1 and len(pilot) >= _LEAST_PILOT:  # the regression finds the sizes of both parts

@@ -41,6 +41,11 @@ def still_to_go(analysis: Analysis, tolerance: float, gain: float = _NUISANCE_GA
     return bool(far or solution.nuisance_gain > gain * (1 + 4 * modules))
 
 
+def is_unconfirmed(analysis: Analysis) -> bool:
+    """Whether the gradient's noise could hide a distance that matters."""
+    return bool((analysis.solution.remaining + 2 * analysis.solution.noise > _AT_MOST).any())
+
+
 def _chain_faults(analysis: Analysis, state: ALMONDState) -> list[str]:
     visits, acceptance = state.tuning.visits, state.tuning.acceptance
     batching, found = analysis.chains.joint.sites.batching, []
@@ -119,7 +124,7 @@ def _unfinished(found: Surroundings, entries: Entries, state: ALMONDState, round
             f"Convergence cannot be confirmed, because float32 cannot {what}. Use ALMOND.fit in "
             "float64, with a model that does not insist on float32."
         )
-    elif (solution.remaining + 2 * solution.noise > _AT_MOST).any():
+    elif is_unconfirmed(analysis):
         return (
             "Convergence cannot be confirmed: the estimates may have "
             f"{solution.remaining.max():.2g} standard errors still to go, and the gradient's "
