@@ -48,7 +48,7 @@ def by_run(almond, *args, **options):
     return result.params, summary
 
 
-BOTH = pytest.mark.parametrize("method", [by_fit, pytest.param(by_run, marks=pytest.mark.slow)])
+BOTH = pytest.mark.parametrize("method", [by_fit, pytest.param(by_run, marks=pytest.mark.long)])
 
 
 def says(summary, *words):
@@ -93,7 +93,7 @@ def test_fit_needs_no_centring(name):
     check_right(*by_fit(almond_for(data.family), *data.args), random_mixed.maximum(data))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", AWKWARD)
 def test_float32_is_right_or_says_that_it_is_not(name):
     data = forty_groups(*AWKWARD[name])
