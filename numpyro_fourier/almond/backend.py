@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import dtypes as jax_dtypes
 
 from numpyro_fourier.threads import one_blas_thread
 
@@ -24,11 +25,32 @@ def namespace(array: Array) -> Any:
 
 
 @contextmanager
+def _fresh_constants() -> Iterator[None]:
+    """Keep a NumPy array that a model closes over from being remembered in one precision.
+
+    JAX remembers each array's conversion by identity, for as long as some trace holds the result,
+    and hands it back in the other precision too. The types of a program then disagree, here or in
+    the user's next SVI run. There is no public switch, so JAX is shown a new view each time.
+    """
+    convert = vars(jax_dtypes).get("canonicalize_value")
+    if convert is None:
+        yield
+        return
+    vars(jax_dtypes)["canonicalize_value"] = lambda x: convert(
+        x.view() if type(x) is np.ndarray else x
+    )
+    try:
+        yield
+    finally:
+        vars(jax_dtypes)["canonicalize_value"] = convert
+
+
+@contextmanager
 def on_host(double: bool) -> Iterator[None]:
     """Work on one device, in float64 or float32. NaN and overflow are dealt with by value."""
     # Accelerators otherwise round float32 matrix products to 10 bits.
     with jax.enable_x64(double), jax.default_matmul_precision("highest"), jax.set_mesh(None):
-        with np.errstate(all="ignore"), one_blas_thread():
+        with np.errstate(all="ignore"), one_blas_thread(), _fresh_constants():
             yield
 
 

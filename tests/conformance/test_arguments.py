@@ -100,3 +100,27 @@ def test_evaluate_gives_the_loss_of_the_rows_that_it_is_given(centre):
             expected = entropy - stats.norm.logpdf(rows, mean, np.sqrt(26)).sum()
             error = np.sqrt(100 / 2 / 16)
             assert abs(almond.evaluate(result.state, rows, centre) - expected) < 4 * error
+
+
+def test_an_array_that_the_model_closes_over_serves_both_precisions():
+    slopes, x = np.linspace(1, 2, 12), np.random.default_rng(0).normal(3, 2, 12)
+
+    def model(x):
+        mu = numpyro.param("mu", 0.0)
+        with numpyro.plate("units", 12):
+            numpyro.sample("x", dist.Normal(slopes * numpyro.sample("u", dist.Normal(mu))), obs=x)
+
+    def slope_in_float32():
+        gradient = jax.jit(jax.grad(lambda u: (slopes * u).sum()))
+        assert gradient(jnp.ones(12)).dtype == np.float32
+        return gradient
+
+    def check():
+        fit = nf.ALMOND(model).fit(KEY, x, progress_bar=False)
+        best = np.average(x / slopes, weights=slopes**2 / (1 + slopes**2))
+        assert fit.params["mu"] == pytest.approx(best, abs=0.1 * fit.summary.standard_errors[0])
+        return fit
+
+    # Each result is kept, since JAX remembers a conversion only while some trace holds it.
+    kept = [check(), slope_in_float32()]
+    kept.append(check())
