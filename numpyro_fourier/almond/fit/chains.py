@@ -21,7 +21,7 @@ from numpyro_fourier.almond.fit.preconditioners import (
 )
 from numpyro_fourier.almond.fit.site_moves import move_hub, move_nodes
 from numpyro_fourier.almond.joint import Evaluation, Joint
-from numpyro_fourier.almond.model.structure import Structure
+from numpyro_fourier.almond.model.structure import BLIND_DIM, Structure
 
 _CATCH_UP_JUMPS = 4
 _SHORT_STEP = 0.2  # of every fourth move, which frees a chain where the density is sharp
@@ -193,7 +193,7 @@ def sweep(
         at = (joint, theta, z, subkey(key, 2**26 + 64 * k), nodes, tuning.centre, width)
         due = xp.min(step_size) < POOR_FIT
         z = backend.cond(due, partial(move_hub, *at), partial(xp.asarray, z))
-    if kernel.prior_proposals and joint.can_jump:
+    if kernel.prior_proposals and joint.sites.latents and joint.packing.dim <= BLIND_DIM:
         start = particles(*jump(joint, theta, z, subkey(key, 2**30), phase % 2))
     else:
         start = evaluate(z)
