@@ -18,6 +18,7 @@ from numpyro_fourier.almond.model.reader import (
     Message,
     Reader,
     innermost,
+    is_unwrapped,
     site_distribution,
     unmasked,
 )
@@ -184,7 +185,9 @@ def _site(site: Message, reader: Reader) -> Site:
         shape,
         tuple((frame.name, rank + frame.dim) for frame in site["cond_indep_stack"]),
         event,
-        drawable=kind == "latent" and not masked and name not in reader.undrawable,
+        drawable=kind == "latent"
+        and not masked
+        and (name not in reader.undrawable or is_unwrapped(site)),
         masked=masked,
         scaled=site["scale"] is not None,
         scanned="_scan_current_index" in infer,

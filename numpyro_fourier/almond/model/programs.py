@@ -18,7 +18,13 @@ from numpyro_fourier.almond.backend import Array
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import executable, in_chunks, jitted, to_model
 from numpyro_fourier.almond.model.params import ParamSpace
-from numpyro_fourier.almond.model.reader import Reader, scaled, site_distribution, site_scale
+from numpyro_fourier.almond.model.reader import (
+    Reader,
+    is_unwrapped,
+    scaled,
+    site_distribution,
+    site_scale,
+)
 from numpyro_fourier.almond.model.sites import Params, Refused, Sites
 
 # Numbers that a call from the host should touch, so that its fixed cost hardly counts.
@@ -199,6 +205,8 @@ def _terms(programs: Programs, params: Params, z: Params) -> tuple[Params, Param
                 hidden = jnp.take(hidden, programs.rows, dict(site.plates)[sites.batching.name])
             log_det = jnp.where(hidden, 0.0, log_det)
         terms[site.name] += scaled(log_det, site_scale(trace[site.name]))
+        if site.drawable and is_unwrapped(trace[site.name]):
+            priors[site.name] = jnp.full_like(log_det, -np.log(2 * np.pi))
         if site.name in priors:
             priors[site.name] += log_det
     scales = {}

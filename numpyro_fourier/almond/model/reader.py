@@ -143,7 +143,8 @@ class Reader(handlers.substitute):
             return transform.inv(fn.sample(key, sample_shape))
         except NotImplementedError:
             self.undrawable.add(name)
-            return jax.random.normal(key, transform.inverse_shape(fn.shape(sample_shape)))
+            noise = jax.random.logistic if is_unwrapped(site) else jax.random.normal
+            return noise(key, transform.inverse_shape(fn.shape(sample_shape)))
 
     def _simulated(self, site: Message, name: str, time: jax.Array | None) -> jax.Array | None:
         fn = jax.lax.stop_gradient(site["fn"]) if name in self.leaves else site["fn"]
@@ -165,11 +166,19 @@ class Reader(handlers.substitute):
             return None
 
 
+def is_unwrapped(site: Message) -> bool:
+    """Whether this is ``CircularReparam``'s flat latent, whose density repeats along the line.
+
+    One turn holds all its mass. Logistic noise in unconstrained space is uniform on that turn.
+    """
+    flat = isinstance(innermost(site_distribution(site)), dist.ImproperUniform)
+    return flat and site["name"].endswith("_unwrapped")
+
+
 def bijection(site: Message) -> Any:
     """The map from unconstrained space to a latent's support."""
     fn = site_distribution(site)
-    if site["name"].endswith("_unwrapped") and isinstance(innermost(fn), dist.ImproperUniform):
-        # CircularReparam repeats a density along the whole line. One turn holds all its mass.
+    if is_unwrapped(site):
         return biject_to(dist.constraints.circular)
     try:
         return biject_to(fn.support)
