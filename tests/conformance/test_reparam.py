@@ -98,16 +98,26 @@ def around_the_model(case, config):
     return case._replace(model=handlers.reparam(case.model, config))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("whole", [False, True], ids=["site", "model"])
-def test_reparameterisers(whole):
-    config = LINEAR | ANGULAR
-    inner = {} if whole else config
-    case = together(*(linear(name, inner) for name in LINEAR), circular(inner), projected(inner))
-    found = whole_path(around_the_model(case, config) if whole else case)
+AROUND = pytest.mark.parametrize(
+    "whole",
+    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.long)],
+    ids=["site", "model"],
+)
+
+
+@AROUND
+def test_linear_reparameterisers(whole):
+    case = together(*(linear(name, {} if whole else LINEAR) for name in LINEAR))
+    found = whole_path(around_the_model(case, LINEAR) if whole else case, steps=300)
     for name in LINEAR:
         mean = 0.2 * found.result.params[f"{name}_mean"] + 0.8 * X
         check_means(found.draws[name], mean, np.sqrt(0.8))
+
+
+@AROUND
+def test_angular_reparameterisers(whole):
+    case = together(*(make({} if whole else ANGULAR) for make in (circular, projected)))
+    found = whole_path(around_the_model(case, ANGULAR) if whole else case)
     assert np.abs(found.draws["heading"]).max() <= np.float32(np.pi)
     np.testing.assert_allclose(np.linalg.norm(found.draws["direction"], axis=-1), 1, atol=1e-5)
 

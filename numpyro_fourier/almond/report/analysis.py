@@ -13,6 +13,7 @@ from numpyro_fourier.almond.report.information import (
     Information,
     from_grid,
     observe,
+    quieter,
     score_squares,
 )
 from numpyro_fourier.almond.report.transport import Transport, fit_transport
@@ -24,6 +25,7 @@ _WORK = 3e8  # numbers to evaluate before settling for the error reached
 _TRUSTED = 0.03  # the relative noise at which observed and Fisher information count alike
 _NOISY_QUADRATURE = 0.15  # standard errors
 _COARSEST_GRID, _POINTS_A_COEFFICIENT = 32, 2  # a grid must resolve a series' highest frequency
+_ROUGH = 0.03  # the relative noise in a standard error that calls for a second estimate
 _CHEAP = 0.1  # the share of that which is spent on an error that is already acceptable
 
 
@@ -198,6 +200,13 @@ def _solve(information: Information, directions: Directions, floor: float = 0.0)
     return solve(*information[:2], information.moving.scale, directions.bounded, floor)
 
 
+def _is_rough(found: Information, solution: Solution) -> bool:
+    """Whether noise spoils the standard errors, or may be why some param seems to have none."""
+    noise = found.matrix.std(0).diagonal() / len(found.matrix) ** 0.5 / found.moving.scale**2
+    lost = solution.singular & (noise[: len(solution.singular)] > _ROUGH / 10)
+    return bool(solution.mc_error > _ROUGH or lost.any())
+
+
 def analyse(
     chains: Chains, free: np.ndarray, rng: Rng, goal: Goal, only_if_near: bool = False
 ) -> Analysis:
@@ -233,10 +242,15 @@ def analyse(
 
     large = chains.joint.structure.pattern is not None
 
+    def is_due(solution: Solution) -> bool:
+        far = (solution.remaining - 2 * solution.noise > SETTLED).any()
+        return bool(
+            only_if_near and (far or solution.nuisance_gain > 0.1) and solution.mc_error < 0.25
+        )
+
     def wish(found: Information, *spent: float) -> Literal["matrix", "gradient"] | None:
         solution = _solve(steadied(found), directions)
-        far = (solution.remaining - 2 * solution.noise > SETTLED).any()
-        if only_if_near and (far or solution.nuisance_gain > 0.1) and solution.mc_error < 0.25:
+        if is_due(solution):
             return None
         # More draws may show that a direction is not flat after all.
         doubtful = solution.singular.any() and not solution.absorbed
@@ -253,5 +267,16 @@ def analyse(
         # The gradient comes first, since it may yet show that a step is due.
         return "gradient" if gradient and solution.mc_error < 0.25 else "matrix" if matrix else None
 
-    found = steadied(observe(chains, directions.basis, directions.all_bounded, grid, rng, wish))
+    where = (chains, directions.basis, directions.all_bounded, grid, rng)
+    found = steadied(observe(*where, wish))
+    # A transport fitted to a normal posterior leaves noise where the density has a pole.
+    first_try = _solve(found, directions)
+    if (
+        goal.errors < _ROUGH
+        and not (large or penalties or is_due(first_try))
+        and _is_rough(found, first_try)
+    ):
+        first = found
+        second = observe(*where, lambda x, *spent: wish(quieter(first, x), *spent), first.moving)
+        found = quieter(first, second)
     return Analysis(chains, directions, found, _solve(found, directions), penalties, None, redrawn)

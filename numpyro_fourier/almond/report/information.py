@@ -17,12 +17,13 @@ from numpyro_fourier.almond.report.controls import Controls
 from numpyro_fourier.almond.report.draws import Chains, Rng, draws, is_poorly_fitted
 from numpyro_fourier.almond.report.grids import Grid, stratified, unit_scores
 from numpyro_fourier.almond.report.likelihood import outside_units
-from numpyro_fourier.almond.report.transport import Transport, fit_transport
+from numpyro_fourier.almond.report.transport import Transport, fit_transport, smoothest
 
 _AT_ONCE = 2**22  # numbers
 GROUPS = 8
 _FIRST_WORK = 2e6  # numbers for a first estimate, within 16 and 128 draws
 _TRACE_PER_DRAW = 8  # points that a control may cost, for each draw that has proved too few
+_QUIETER = 2.5  # a ratio of two noises that chance seldom gives
 _KINKED = 0.1  # the share of a curvature by which derivatives and differences may disagree
 
 
@@ -174,9 +175,18 @@ def _exact(chains: Chains, basis: np.ndarray, moving: Transport) -> Information:
 
 
 def observe(
-    chains: Chains, basis: np.ndarray, bounded: np.ndarray, grid: Grid | None, rng: Rng, wish: Wish
+    chains: Chains,
+    basis: np.ndarray,
+    bounded: np.ndarray,
+    grid: Grid | None,
+    rng: Rng,
+    wish: Wish,
+    after: Transport | None = None,
 ) -> Information:
-    """Along the columns of ``basis``, from twice the draws for as long as more are wished."""
+    """Along the columns of ``basis``, from twice the draws for as long as more are wished.
+
+    ``after`` is a transport that proved noisy, in whose place the smoothest is tried.
+    """
     count, cost = basis.shape[1], chains.joint.cost
     if not count:
         shift, gain = chains.position[:0], chains.position[:0, :, :1]
@@ -191,7 +201,12 @@ def observe(
     pilot = np.concatenate(
         [first, *itertools.islice(batches, (31 if first.size < _AT_ONCE / 8 else 0) // size)]
     )
-    moving = fit_transport(chains, basis, bounded, pilot.reshape(-1, *first.shape[2:]))
+    pilot = pilot.reshape(-1, *first.shape[2:])
+    moving = (
+        smoothest(chains, after, basis, pilot)
+        if after
+        else fit_transport(chains, basis, bounded, pilot)
+    )
     sums, wished = _Sums(chains, basis, moving, groups), "matrix"
     least = np.clip(_FIRST_WORK / (cost * (2 * count + 1)), 16, 128) / groups
     # A gradient costs a pass over the data, and for a chain a sweep too, with any moves of sites.
@@ -212,6 +227,15 @@ def observe(
         spent = (sums.matrix_draws * (2 * count + price), sums.gradient_draws * price)
         wished = wish(found, *(x * groups * cost for x in spent)) or ""
     return found
+
+
+def quieter(first: Information, second: Information) -> Information:
+    """The first estimate, but for the entries that the second knows far better."""
+    matrix, gradient = (
+        np.where(_QUIETER * b.std(0) < a.std(0), b, a)
+        for a, b in zip(first[:2], second[:2], strict=True)
+    )
+    return first._replace(matrix=matrix, gradient=gradient)
 
 
 def _loose_scores(

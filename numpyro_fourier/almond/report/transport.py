@@ -20,6 +20,7 @@ from numpyro_fourier.almond.report.draws import Chains, has_narrow_modes
 _NUDGE = 1e-2  # of a direction's step, over which a Hessian changes linearly
 _MATRIX_NUMBERS, _PILOT_NUMBERS = 2**25, 2**24
 _MAX_STRETCHED = 32  # directions, each of which costs a Hessian
+_COLLINEAR = 1e-4  # a ratio of singular values that rounding in float32 could give
 _LEAST_PILOT, _MOST_PILOT = 16, 32  # draws from which to fit two coefficients for each unit
 
 
@@ -119,6 +120,19 @@ def fit_transport(
     elif count <= _MAX_STRETCHED and count * hessian.precision.size <= _MATRIX_NUMBERS:
         moving = _stretched(chains, moving, basis @ axes, weights)
     return _regressed(chains, moving, basis @ axes, pilot) if len(pilot) >= _LEAST_PILOT else moving
+
+
+def smoothest(chains: Chains, moving: Transport, basis: np.ndarray, z: np.ndarray) -> Transport:
+    """The shift that leaves each unit's score nearest to a linear function of its latents.
+
+    It undoes a non-centred location exactly, however rough the likelihood.
+    """
+    joint, theta, dim = chains.joint, chains.theta, z.shape[-1]
+    score = joint.derivative(theta, z, (basis @ moving.axes).T, np.zeros_like(moving.shift)).units
+    x = finite(np.concatenate([joint.evaluate(theta, z).slope, z], -1))
+    inverse = np.linalg.pinv((x - x.mean(0)).swapaxes(0, 1), _COLLINEAR)[:, :dim]
+    shift = -np.einsum("udn,pnu->pud", inverse, finite(score - score.mean(1, keepdims=True)))
+    return moving._replace(shift=shift, change=np.zeros(0), traces=0 * moving.traces)
 
 
 def _stretched(
