@@ -125,9 +125,12 @@ class Joint:
         return found._replace(units=units, slope=slope)
 
     def evaluate_both(self, theta: Array, a: Array, b: Array, **options: bool) -> list[Evaluation]:
-        """As ``evaluate``, twice. Under a trace that is a loop, so the model compiles once."""
+        """As ``evaluate``, twice: in one call, or under a trace in a loop, which compiles once."""
         if not isinstance(theta, jax.Array):
-            return [self.evaluate(theta, z, **options) for z in (a, b)]
+            rows = theta if theta.ndim == 1 else np.concatenate([theta, theta])
+            both = self.evaluate(rows, np.concatenate([a, b]), **options)
+            halves = (slice(len(a)), slice(len(a), None))
+            return [jax.tree.map(itemgetter(half), both) for half in halves]
         found = jax.lax.map(lambda z: self.evaluate(theta, z, **options), jax.numpy.stack([a, b]))
         return [jax.tree.map(itemgetter(k), found) for k in (0, 1)]
 

@@ -3,6 +3,7 @@
 These are single seeded cases. benchmarks/learned_prior.py measures the rates.
 """
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -134,6 +135,26 @@ def test_the_priors_mean_sd_and_quantiles_have_intervals(bimodal):
 def test_draws_of_the_params_include_the_coefficients(bimodal):
     coefs = bimodal.sample_params(KEY, 50)["shape_coefs"]
     assert coefs.shape == (50, 12, 2) and np.all(coefs.std(0) > 0)
+
+
+def test_each_draw_of_the_latents_follows_its_draw_of_the_prior(bimodal):
+    draws = bimodal.sample_posterior(KEY, 200)
+    draws = {name: np.asarray(x) for name, x in draws.items()}
+
+    def log_prior(params):
+        prior = nf.fitted_distribution(learned_prior.normal_means, params, "u", X)
+        return prior.log_prob(GRID)
+
+    priors = np.exp(jax.jit(jax.vmap(log_prior))({name: draws[name] for name in bimodal.params}))
+    kernel = stats.norm.pdf(X, GRID[:, None])
+    total = priors @ kernel
+    between = special.expit(10 * (0.8 - abs(GRID - 1.5)))
+    for f, u in ((GRID, draws["u"]), (between, np.interp(draws["u"], GRID, between))):
+        mean = priors * f @ kernel / total
+        sd = np.sqrt((priors * f**2 @ kernel / total - mean**2).sum(1))
+        # Draws that ignored the params would be off by several of these.
+        assert np.std(mean.sum(1) / sd) > 1.3
+        assert stats.kstest((u - mean).sum(1) / sd, "norm").pvalue > 0.001
 
 
 def test_the_plot_shows_the_prior_and_its_band(bimodal, request):

@@ -61,7 +61,9 @@ def executable(
 
 
 def to_model(array: np.ndarray) -> np.ndarray:
-    return array.astype(jnp.result_type(float), copy=False) if array.dtype.kind == "f" else array
+    if array.dtype.kind != "f":
+        return array
+    return array.astype(jax.dtypes.canonicalize_dtype(np.float64), copy=False)
 
 
 def _to_host(array: jax.Array, count: int) -> np.ndarray:

@@ -64,7 +64,7 @@ class Programs:
         strengths, seed = np.ones(len(sites.samples)), np.zeros(2, np.uint32)
         return Programs(call, sites, space, strengths, hidden, seed, rows)
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The rows that one call from the host takes."""
         size = self.sites.size + self.space.size

@@ -102,6 +102,20 @@ def stratified(grid: Grid, count: int, rng: Rng) -> Iterator[np.ndarray]:
         yield points[rng.permuted(places, axis=2)].mT[..., None]
 
 
+def resampled(chains: Chains, grid: Grid, steps: np.ndarray, rng: Rng) -> np.ndarray:
+    """A draw of every unit after each row of steps, in params that only the shared prior reads."""
+    assert grid.table and grid.rest is not None
+    likelihood, table = grid.rest - grid.log_proposal, grid.table
+    likelihood = np.exp(likelihood - likelihood.max(1, keepdims=True))
+    nearest, found = table.left + (table.share > 0.5), []
+    groups = rng.integers(len(grid.points), size=len(steps))
+    for k, density in zip(groups, table.densities(chains, steps), strict=True):
+        sums = (density[nearest[k]] * likelihood[k]).cumsum(0)
+        places = (sums < sums[-1] * rng.random(sums.shape[1])).sum(0, keepdims=True)
+        found.append(np.take_along_axis(grid.points[k], places, 0).T)
+    return np.stack(found)
+
+
 def unit_scores(chains: Chains, grid: Grid, basis: np.ndarray) -> np.ndarray:
     """The gradient of each unit's log marginal likelihood, of shape (groups, directions, units)."""
     found = np.zeros((len(grid.points), basis.shape[1], grid.points.shape[2]))

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_fourier.almond.fit.kernels import Particles, choose, metropolis, rotate
+from numpyro_fourier.almond.fit.chains import sweep
+from numpyro_fourier.almond.fit.kernels import MALA, Particles, choose, metropolis, rotate
 from numpyro_fourier.almond.fit.preconditioners import absolute
 from numpyro_fourier.almond.report.analysis import Analysis
 from numpyro_fourier.almond.report.draws import Chains, Rng, draws, swept
+from numpyro_fourier.almond.report.grids import Grid, resampled
 
 _SWEEPS = 2  # that correct a draw which has been carried to other params
+_RESAMPLED = 64  # draws from a grid at a time, which share its preparation
 
 
 class Draw(NamedTuple):
@@ -59,8 +62,25 @@ def _corrected(
     return moving.carried(x, old.position), rate
 
 
+def _by_quadrature(chains: Chains, grid: Grid, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+    """Independent draws from the grid, which a few moves then spread between its points."""
+    joint, tuning, kernel = chains.joint, chains.tuning, MALA(prior_proposals=False)
+    at_once = -(-_RESAMPLED // len(chains.position))
+    while True:
+        steps = rng.standard_normal((at_once * len(chains.position), root.shape[1])) @ root.T
+        theta, z = chains.theta + steps, resampled(chains, grid, steps, rng)
+        z, acceptance, _ = sweep(joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), 2)
+        yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))
+
+
 def joint_draws(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
     """The params from a normal with this root, and the latents from their posterior given those."""
+    if analysis.grid and not analysis.is_provisional:
+        return _by_quadrature(chains, analysis.grid, analysis.directions.basis @ root, rng)
+    return _by_transport(analysis, chains, root, rng)
+
+
+def _by_transport(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
     moving, basis = analysis.information.moving, analysis.directions.basis
     source = draws(chains, rng)
     at_once = max(1, chains.joint.programs.width // len(chains.position))
