@@ -103,6 +103,13 @@ def test_derived_quantities(means, prob):
     np.testing.assert_allclose(ends, [[-reach] * 2, [reach] * 2], atol=0.1 + 0.05 * reach)
 
 
+def test_a_quantity_that_turns_back_has_its_least_value_in_its_interval(means):
+    truth = normal_means_exact(X)
+    turn = truth.estimates["mu"] - 1.2 * truth.errors["mu"]
+    found = means.derived(lambda p: (p["mu"] - turn) ** 2)
+    assert found.lower <= 0 < found.estimate < found.upper
+
+
 @slow
 def test_theophs_half_life():
     problem = published.theoph()

@@ -15,6 +15,7 @@ from numpyro_fourier.almond.report.labels import Labels
 _GENERIC = 0.3  # an unconstrained value at which no slope vanishes by chance
 _ROUNDED = 1e-6  # of the largest slope in the same coordinate
 _MAX_CURVED = 512  # intervals that are followed along the params' own scales
+_STOPS = 8  # along an interval, enough to see any turn that would move an end much
 _LISTED = 6
 
 
@@ -79,13 +80,15 @@ def intervals(
     """Wald intervals for ``fn``, which maps rows of steps in the coordinates to rows of values.
 
     Each end is the value at the params that are likeliest for it. So a scale's interval is formed
-    on the log scale, and so is that of any monotone function of a scale.
+    on the log scale, and so is that of any monotone function of a scale. A value that turns back
+    on the way there gets the plain, symmetric interval.
     """
     towards, reach = jacobian @ covariance, normal_quantile(prob) * np.array([[-1.0], [1.0]])
     errors = np.sqrt((towards * jacobian).sum(1))
     plain = values + reach * errors
     if not 0 < len(values) <= _MAX_CURVED:
         return plain.T
-    steps = np.nan_to_num(reach[..., None] * towards / errors[:, None], posinf=0, neginf=0)
-    ends = fn(np.concatenate(steps)).reshape(2, len(values), -1).diagonal(axis1=1, axis2=2)
-    return np.where((ends[0] < values) & (values < ends[1]), ends, plain).T
+    whole = np.nan_to_num(reach[1] * towards / errors[:, None], posinf=0, neginf=0)
+    path = np.array([fn(share * whole).diagonal() for share in np.linspace(-1, 1, _STOPS)])
+    rises = (path[:-1] <= path[1:]).all(0) & (path[0] < values) & (values < path[-1])
+    return np.where(rises, path[[0, -1]], plain).T
