@@ -346,7 +346,8 @@ def no_effect(x):
 
 
 @pytest.mark.parametrize(
-    ("held", "num_replicates"), [(True, 30), pytest.param(False, None, marks=pytest.mark.long)]
+    ("held", "num_replicates"),
+    [pytest.param(True, 30, marks=slow), pytest.param(False, None, marks=pytest.mark.long)],
 )
 def test_a_variance_of_zero_is_tested_by_bootstrap(almond, held, num_replicates):
     x = 2 + 1.07 * stats.zscore(X)

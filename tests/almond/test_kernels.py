@@ -33,6 +33,7 @@ def test_stationary_covariance(kernel, dtype):
     np.testing.assert_allclose(np.cov(final.position[:, 0].T), inflation * covariance, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_fixed_ula_finds_the_wrong_variance_and_the_schedule_the_right_one():
     x = normal_means_data()
     exact, gamma = normal_means_exact(x), 0.3

@@ -118,7 +118,7 @@ def test_separation_is_named(method, family):
     assert not summary.converged and says(summary, "separation", "beta"), summary.messages
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_pairs_that_always_agree_have_an_infinite_sd():
     y = np.repeat(np.arange(120) < 40, 2).reshape(120, 2).astype(int)
     almond, args = almond_for("logistic"), Data("logistic", np.ones((120, 2, 1)), y).args

@@ -69,6 +69,7 @@ def test_no_constraint_is_left_out():
     assert covered == {kind for kind in known if kind.__module__ == constraints.__name__}
 
 
+@pytest.mark.slow
 def test_params():
     # The data are the points themselves, so the points are the estimates, and the covariance is
     # the noise's, projected on the tangent space.
@@ -117,8 +118,14 @@ class Image(dist.Distribution):
         return noise.log_prob(z) - transform.log_abs_det_jacobian(z, value)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("table", [SCALARS, VECTORS, MATRICES], ids=["0d", "1d", "2d"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        pytest.param(SCALARS, id="0d", marks=pytest.mark.slow),
+        pytest.param(VECTORS, id="1d", marks=pytest.mark.slow),
+        pytest.param(MATRICES, id="2d", marks=pytest.mark.long),
+    ],
+)
 def test_latents(table):
     # Each latent is observed on its unconstrained scale, so a wrong Jacobian shifts its mean.
     rng, supports, data = np.random.default_rng(0), {}, {}

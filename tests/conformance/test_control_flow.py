@@ -60,6 +60,7 @@ def branching(name, wide):
     return Case(model, (x, np.array(wide)), mean_of(f"{name}_mean", x, 5 if wide else 2))
 
 
+@pytest.mark.slow
 def test_scan_both_ways_and_cond_both_ways():
     walks = walk("forward", False), walk("backward", True)
     found = whole_path(together(*walks, branching("wide", True), branching("narrow", False)))
