@@ -236,6 +236,7 @@ def likelihood_ratio_test(
             raise ValueError(
                 "The bootstrap needs the rows of both fits in the same order. Sort them alike."
             )
+        full.forget_shapes()
         for data in refits.simulations(null_fit._chains, count, rng, progress_bar):
             small, large = null(data, rng), full(_renamed(data, full.data), rng)
             failed += not (small and large)

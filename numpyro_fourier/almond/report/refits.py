@@ -16,7 +16,7 @@ from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.model.compilation import to_model
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.report import values, verdict
-from numpyro_fourier.almond.report.analysis import ROUGH
+from numpyro_fourier.almond.report.analysis import ROUGH, is_projected
 from numpyro_fourier.almond.report.draws import Chains, Rng
 from numpyro_fourier.almond.report.likelihood import Height
 from numpyro_fourier.almond.report.maximum import maximise
@@ -52,6 +52,20 @@ class Refit:
         self.chains, self.state, self.settings = chains, state, settings
         self.data = values.layout(chains).data
         self.places = self._places()
+
+    def forget_shapes(self) -> None:
+        """Start each series and its smoothness as the model does.
+
+        Both have local optima. Searched for from a fit's own, they would gain less on other data
+        than that fit did on its own, and a test would reject too often.
+        """
+        joint, state = self.chains.joint, self.state
+        nuisance = state.free & state.space.marks(lambda site: site.nuisance)
+        if any(site.series for site in joint.sites.samples) and not is_projected(nuisance):
+            first = start.read_params(joint.programs.call, np.random.default_rng(0), None, "")[1]
+            self.state = replace(state, theta=np.where(nuisance, first, state.theta))
+            joint = joint.with_programs(strengths=np.ones_like(joint.programs.strengths))
+            self.chains = self.chains._replace(joint=joint)
 
     def _with(self, data: Params, places: dict[str, int]) -> Joint:
         call, arrays = self.chains.joint.programs.call, list(self.chains.joint.programs.call.arrays)
