@@ -124,6 +124,12 @@ class Joint:
             slope = xp.where(spare, -z, slope)
         return found._replace(units=units, slope=slope)
 
+    def weights(self, theta: np.ndarray, z: np.ndarray) -> np.ndarray:
+        """From the host: how many units of the whole data each stands for."""
+        if any(site.scaled for site in self.sites.latents):
+            return self.evaluate(theta, z[:1]).weights[0]
+        return np.full(z.shape[1], self.subsampling)
+
     def evaluate_both(self, theta: Array, a: Array, b: Array, **options: bool) -> list[Evaluation]:
         """As ``evaluate``, twice: in one call, or under a trace in a loop, which compiles once."""
         if not isinstance(theta, jax.Array):

@@ -4,7 +4,13 @@ import numpy as np
 
 from numpyro_fourier.almond.backend import finite
 from numpyro_fourier.almond.fit import curvature
-from numpyro_fourier.almond.fit.preconditioners import Gaussian, gaussian, has_matrix, precondition
+from numpyro_fourier.almond.fit.preconditioners import (
+    Gaussian,
+    gaussian,
+    has_matrix,
+    matrix_shape,
+    precondition,
+)
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.model import checks
 from numpyro_fourier.almond.model.probe import Probe
@@ -72,13 +78,17 @@ def approach(
     z, searches = z.copy(), min(len(z), _SEARCHES)
     if structure.pattern is not None:
         searches = min(len(z), 2 * _SEARCHES) if joint.cost < _CHEAP else 1
-    for k in range(searches):
-        moved, mode, about = _climb(joint, theta, z[k : k + 1])
+    at_once = searches if structure.pattern is None and joint.cost < _CHEAP else 1
+    for k in range(searches // at_once):
+        rows = np.flatnonzero(np.arange(len(z)) % searches // at_once == k)
+        moved, mode, about = _climb(joint, theta, z[rows[:at_once]])
         if moved.any():
-            draws = mode + about.solve(about.root(rng.standard_normal(z[k::searches].shape)))
-            drop = joint.evaluate(theta, mode).units - joint.evaluate(theta, draws).units
-            draws = np.where((drop < _typical(z.shape[2]))[..., None], draws, mode)
-            z[k::searches] = np.where(moved[..., None], draws, z[k::searches])
+            own, (_, units, dim) = np.arange(len(rows)) % at_once, z.shape
+            noise = rng.standard_normal((-(-len(rows) // at_once), at_once * units, dim))
+            draws = mode[own] + about.solve(about.root(noise)).reshape(-1, units, dim)[: len(rows)]
+            drop = joint.evaluate(theta, mode).units[own] - joint.evaluate(theta, draws).units
+            draws = np.where((drop < _typical(dim))[..., None], draws, mode[own])
+            z[rows] = np.where(moved[own, :, None], draws, z[rows])
     return z
 
 
@@ -87,17 +97,26 @@ def _typical(dim: int) -> float:
     return dim + 5 * (2 * dim) ** 0.5 + 20
 
 
+def _gaussian_at(joint: Joint, theta: np.ndarray, z: np.ndarray, weights: np.ndarray) -> Gaussian:
+    """For one chain, or for the small units of several, one chain's after another's."""
+    (count, units, dim), structure = z.shape, joint.structure
+    if count == 1:
+        precision = curvature.measure(joint, theta, z, np.zeros((0, 0)), weights).precision
+    else:
+        columns = joint.derivative(theta, z, np.zeros((dim, 0)), np.eye(dim)[:, None]).slope
+        precision = -np.moveaxis(columns, 0, -1).reshape(-1, *matrix_shape(structure)[1:])
+    nothing = np.zeros((count * units, dim))
+    return gaussian(structure, precondition(structure, precision, nothing, nothing))
+
+
 def _climb(joint: Joint, theta: np.ndarray, z: np.ndarray) -> tuple:
     """Which units moved, to where, and the Gaussian there."""
     moved, stuck = np.zeros((2, *z.shape[:2]), bool)
     masses: list[float] = []
     before: tuple = ()
     for _ in range(_MAX_NEWTON_STEPS):
-        here, nothing = joint.evaluate(theta, z), np.zeros(z.shape[1:])
-        precision = curvature.measure(joint, theta, z, np.zeros((0, 0)), here.weights[0]).precision
-        about = gaussian(
-            joint.structure, precondition(joint.structure, precision, nothing, nothing)
-        )
+        here = joint.evaluate(theta, z)
+        about = _gaussian_at(joint, theta, z, here.weights[0])
         if joint.structure.followers:
             # A funnel's density rises all the way down its neck, where there is no mass.
             masses.append(np.sum(here.units - about.log_det() / 2))
@@ -105,7 +124,7 @@ def _climb(joint: Joint, theta: np.ndarray, z: np.ndarray) -> tuple:
                 far = masses[-2] - masses[0] > _typical(z.shape[2]) / 2
                 return before[0] & far, *before[1:]
             before = moved, z, about
-        change = finite(about.solve(here.slope))
+        change = finite(about.solve(here.slope.reshape(1, -1, z.shape[2]))).reshape(z.shape)
         # Once under way a unit goes on to the mode, about which its draws are then spread.
         limit = np.where(moved, z.shape[2] / 2, _typical(z.shape[2]))
         lost = ((change * here.slope).sum(-1) > limit) & ~stuck

@@ -60,6 +60,22 @@ def executable(
     return cache[key]
 
 
+def in_blocks(fn: Callable, tree: Any, rows: tuple, block: int, count: jax.Array) -> Any:
+    """``fn(tree, *rows)`` on the first ``count`` rows, by a compiled loop that skips the others."""
+    fn, size = jax.jit(fn), len(jax.tree.leaves(rows)[0])  # so that it is traced once
+
+    def part(start: Any) -> tuple:
+        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, block), rows)
+
+    def fill(k: jax.Array, whole: Any) -> Any:
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=k * block, axis=0)
+        return jax.tree.map(put, whole, fn(tree, *part(k * block)))
+
+    shapes = jax.eval_shape(fn, tree, *part(0))
+    empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
+    return jax.lax.fori_loop(0, -(-count // block), fill, empty)
+
+
 def to_model(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind != "f":
         return array

@@ -16,7 +16,13 @@ from numpyro import handlers
 
 from numpyro_fourier.almond.backend import Array
 from numpyro_fourier.almond.model.arguments import Call
-from numpyro_fourier.almond.model.compilation import executable, in_chunks, jitted, to_model
+from numpyro_fourier.almond.model.compilation import (
+    executable,
+    in_blocks,
+    in_chunks,
+    jitted,
+    to_model,
+)
 from numpyro_fourier.almond.model.params import ParamSpace
 from numpyro_fourier.almond.model.reader import (
     Reader,
@@ -29,6 +35,8 @@ from numpyro_fourier.almond.model.sites import Params, Refused, Sites
 
 # Numbers that a call from the host should touch, so that its fixed cost hardly counts.
 _CALL_SIZE = 2**15
+# A small model is evaluated this many rows at a time, and this many widths of rows in one call.
+_BLOCK, _WIDTHS = 16, 4
 # Above this many numbers in one row, a second row at once only costs memory.
 _LARGE_ROW = 2**18
 # Numbers that stay in cache, up to which traced evaluations are vectorised and not looped.
@@ -73,6 +81,12 @@ class Programs:
             return 2 ** int(np.clip(np.log2(_VECTOR_SIZE / size), 0, 4 + 2 * (size < 2**9)))
         return 1 if size > _LARGE_ROW else 2 ** int(np.clip(np.log2(_CALL_SIZE / size), 2, 6))
 
+    @cached_property
+    def capacity(self) -> int:
+        """The rows that one evaluation takes. If above ``width``, unused ones cost nothing."""
+        looped = self.width > _BLOCK and not any(site.scanned for site in self.sites.samples)
+        return self.width * (_WIDTHS if looped else 1)
+
     def reader(self, params: Params, latents: Params, seed: Array = None, **options: Any) -> Reader:
         """The model at unconstrained params and latents."""
         seed = self.seed if seed is None else seed
@@ -107,21 +121,24 @@ class Programs:
 
     def start_compiling(self, latents_move: bool = True) -> None:
         """Have the programs compile side by side, the one that is needed first at the front."""
-        theta = to_model(np.zeros((self.width, self.space.size)))
-        z = {
-            s.name: to_model(np.zeros((self.width, *s.shape, *s.event))) for s in self.sites.latents
-        }
+
+        def blank(count: int) -> tuple[Array, Params]:
+            z = {s.name: np.zeros((count, *s.shape, *s.event)) for s in self.sites.latents}
+            return jax.tree.map(to_model, (np.zeros((count, self.space.size)), z))
+
+        theta, z = blank(self.width)
         self.compiled(_curvatures, theta, z, theta, z)
         if z and latents_move:
             fresh = np.zeros((self.width, len(z)), bool)
             self.compiled(_redraws, theta, z, np.zeros((self.width, 2), np.uint32), fresh)
-        self.compiled(_evaluations, theta, z)
+        self.compiled(_evaluations, np.arange(self.capacity, dtype=np.int32), *blank(self.capacity))
 
     def evaluate(self, theta: Array, z: Params, count: int, **options: Any) -> Any:
         """``Values`` at ``count`` rows of latents. On the host, the params may have rows too."""
         if isinstance(theta, jax.Array):
             return jax.vmap(lambda z: _evaluate(self, theta, z), axis_size=count)(z)
-        return self.run(_evaluations, _rows(theta, count), z, **options)
+        rows = (np.arange(count, dtype=np.int32), _rows(theta, count), z)
+        return self.run(_evaluations, *rows, width=self.capacity, **options)
 
     def curvature(self, theta: Array, z: Params, dtheta: Array, dz: Params, **options: Any) -> Any:
         """``Values`` and their derivatives along a direction for each row, from the host."""
@@ -276,6 +293,12 @@ def _by_row(fn: Callable, shared: int = 0) -> Callable:
     return rows
 
 
-_evaluations, _curvatures = _by_row(_evaluate), _by_row(_curvature)
-_redraws, _tangents = _by_row(_redraw), _by_row(_tangent)
+def _evaluations(programs: Programs, index: Array, theta: Array, z: Params) -> Values:
+    """A short chunk is padded with copies of its rows, so ``index`` shows how many count."""
+    if programs.capacity == programs.width:
+        return _by_row(_evaluate)(programs, theta, z)
+    return in_blocks(_by_row(_evaluate), programs, (theta, z), _BLOCK, index.max() - index[0] + 1)
+
+
+_curvatures, _redraws, _tangents = _by_row(_curvature), _by_row(_redraw), _by_row(_tangent)
 _products, _slopes = _by_row(_product, shared=2), _by_row(_slope, shared=2)

@@ -17,6 +17,8 @@ Rng = np.random.Generator
 
 _FIRST_SWEEPS, _SWEEPS_AFTER_A_MOVE = 14, 3
 _RHAT_DRAWS, _RHAT_NUMBERS = 20, 2**24
+_FEW_DRAWS, _CLEARLY_MIXED = 8, 1.2  # fewer draws raise R-hat, so one this low needs no more
+_SLIGHT = 1.0  # squared widths, summed over all latents: a shift that one sweep makes up for
 _LONGEST_THINNING, _WARM_UP_WORK = 16, 1e9  # at which chains that still disagree are given up
 _WELL_FITTED = 0.7  # an acceptance rate at which a large unit needs no new Hessian
 _APART = 30  # widths, more than heavy tails would explain
@@ -37,7 +39,7 @@ class Chains(NamedTuple):
 
     @property
     def weights(self) -> np.ndarray:
-        return self.joint.evaluate(self.theta, self.position[:1]).weights[0]
+        return self.joint.weights(self.theta, self.position)
 
     def copies(self, count: int) -> "Chains":
         return self._replace(position=self.position[np.arange(count) % len(self.position)])
@@ -101,12 +103,23 @@ def started(joint: Joint, theta: np.ndarray, z: np.ndarray, rng: Rng) -> Chains:
     return _tuned(chains, rng, _FIRST_SWEEPS * (1 if has_matrix(joint.structure) else 10))
 
 
+def _is_slight(chains: Chains, theta: np.ndarray) -> bool:
+    """Whether these other params leave the posterior of small units nearly where it is."""
+    joint, z = chains.joint, curvature.chains_needed(chains.joint, chains.position)
+    if joint.structure.pattern or not joint.structure.smooth or (theta == chains.theta).all():
+        return False
+    rows = np.repeat([theta, chains.theta], len(z), 0)
+    change = np.subtract(*np.split(joint.evaluate(rows, np.concatenate([z, z])).slope, 2))
+    return bool((chains.gaussian.solve(change) * change).sum() < _SLIGHT * len(z))
+
+
 def moved(chains: Chains, theta: np.ndarray, rng: Rng) -> Chains:
-    """The chains after following the params somewhere else."""
-    joint, tuning = chains.joint, chains.tuning
-    z = positions.approach(joint, theta, chains.position, rng, chains.gaussian)
+    """The chains after following the params somewhere else, or after parting from their copies."""
+    joint, _, z, tuning = chains
+    if not (slight := _is_slight(chains, theta)):
+        z = positions.approach(joint, theta, z, rng, chains.gaussian)
     tuning = tuning._replace(visits=np.minimum(tuning.visits, _YOUNG), cross=tuning.cross[..., :0])
-    return _tuned(Chains(joint, theta, z, tuning), rng, _SWEEPS_AFTER_A_MOVE)
+    return _tuned(Chains(joint, theta, z, tuning), rng, 1 if slight else _SWEEPS_AFTER_A_MOVE)
 
 
 class Mixing(NamedTuple):
@@ -155,6 +168,8 @@ def mixed(chains: Chains, rng: Rng) -> tuple[Chains, Mixing]:
             for _ in range(thinning):
                 chains = swept(chains, rng)[0]
             watch.add(chains.position)
+            if watch.seen == _FEW_DRAWS and watch.mixing().rhat < _CLEARLY_MIXED:
+                break
         mixing, thinning = watch.mixing(), 4 * thinning
         spent = thinning > _LONGEST_THINNING or thinning * _RHAT_DRAWS * cost > _WARM_UP_WORK
         if spent or not mixing.complaint:

@@ -63,7 +63,9 @@ def fit_proposal(chains: Chains, rng: Rng) -> Proposal:
     wanted = np.clip(_PILOT_WORK / chains.joint.cost, 16, 64 if dim == 1 else 32 * dim)
     origin, first, second = chains.position[0], np.zeros(()), np.zeros(())
     total = count * math.ceil(wanted / count)
-    for later, _ in itertools.islice(draws(chains, rng), total // count):
+    for later, _ in itertools.islice(
+        itertools.chain([(chains, 0)], draws(chains, rng)), total // count
+    ):
         z = (later.position - origin).swapaxes(0, 1)
         first, second = first + z.sum(1), second + z.mT @ z
     mean = first / total
@@ -132,17 +134,20 @@ def integrals(chains: Chains, proposal: Proposal, rng: Rng) -> Iterator[tuple[In
     shape = proposal.mean.shape
     copies = 16 if shape[0] < 32 else 8  # few units say little of each other's errors
     shifts = rng.random((copies, *shape))  # by unit, so that their errors are independent
-    sobol, sums = qmc.Sobol(shape[1], scramble=False), np.full((copies, 2, shape[0]), -np.inf)
+    sobol, sums = qmc.Sobol(shape[1], scramble=False), np.full((2, copies, shape[0]), -np.inf)
     chunk = 2 ** max(2, int(math.log2(_AT_ONCE / proposal.mean.size)))
     mixing = None if proposal.complete else rng
     while True:
         points = sobol.random(sobol.num_generated or (32 if chunk > 16 else 8))[:, None]
-        for k, first in itertools.product(range(copies), range(0, len(points), chunk)):
-            uniform = (points[first : first + chunk] + shifts[k]) % 1.0
-            found = _log_weights(chains, proposal, uniform, mixing)
-            sums[k] = np.logaddexp(sums[k], log_sums(found))
-        total, squares = np.logaddexp.reduce(sums)
-        variance = np.var(np.exp(sums[:, 0] - total) * copies, axis=0, ddof=1) / copies
+        at_once = max(1, min(chunk, chains.joint.programs.capacity) // len(points))
+        for k, first in itertools.product(range(0, copies, at_once), range(0, len(points), chunk)):
+            some = slice(k, k + at_once)
+            uniform = (points[first : first + chunk, None] + shifts[some]) % 1.0
+            found = _log_weights(chains, proposal, uniform.reshape(-1, *shape), mixing)
+            found = log_sums(found.reshape(-1, *uniform.shape[1:3]))
+            sums[:, some] = np.logaddexp(sums[:, some], found)
+        total, squares = np.logaddexp.reduce(sums, axis=1)
+        variance = np.var(np.exp(sums[0] - total) * copies, axis=0, ddof=1) / copies
         count = copies * sobol.num_generated
         # The log of an unbiased estimate is low by half its variance, which adds up over units.
         value = total - math.log(count) + variance / 2

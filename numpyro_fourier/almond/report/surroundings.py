@@ -31,13 +31,13 @@ def _gains(analysis: Analysis, x: np.ndarray) -> np.ndarray:
     joint, theta, z = analysis.chains[:3]
     moving, z = analysis.information.moving, z[: 1 if joint.size > 1e5 else _DRAWS]
     along, here = x @ (moving.axes * moving.scale[:, None] ** 2), joint.evaluate(theta, z).total
-    rows = zip(analysis.theta_at(x), along, strict=True)
-    found = [
-        joint.evaluate(at, z + np.tensordot(y, moving.shift, 1)).total - here for at, y in rows
-    ]
-    return np.nan_to_num(
-        np.mean(np.reshape(found, (len(x), len(z))), 1), nan=-np.inf, posinf=-np.inf
-    )
+    found, at_once = np.zeros(len(x)), max(1, joint.programs.capacity // len(z))
+    for rows in (slice(k, k + at_once) for k in range(0, len(x), at_once)):
+        at = analysis.theta_at(x[rows]).repeat(len(z), 0)
+        shifted = z + np.tensordot(along[rows], moving.shift, 1)[:, None]
+        totals = joint.evaluate(at, np.concatenate(shifted)).total
+        found[rows] = (totals.reshape(-1, len(z)) - here).mean(1)
+    return np.nan_to_num(found, nan=-np.inf, posinf=-np.inf)
 
 
 def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
