@@ -5,10 +5,13 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_fourier.almond.report.fitted import ALMONDFit
+from numpyro_fourier.density import bases
+from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.fits.inputs import as_vector
 from numpyro_fourier.fits.prior import PriorFit
 from numpyro_fourier.fits.results import Fit
@@ -16,7 +19,7 @@ from numpyro_fourier.fits.samples import rounding_step
 from numpyro_fourier.fits.supports import Support
 from numpyro_fourier.plots.canvas import BLUE, GREY, VERMILION, column_name, plain, pyplot
 
-_POINTS = 800
+_POINTS, _DRAWS = 800, 20_000
 _LEVELS = np.linspace(0.001, 0.999, 201)
 _SIZE = (6.4, 4.0)
 
@@ -39,6 +42,23 @@ def _support_of(distribution: dist.Distribution) -> Support:
     return Support("circle" if circular else "interval", low, high)
 
 
+@jax.jit
+def _weighted_points(source: FourierBasis, levels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The base's quantiles and the series there, which compile far sooner than its own inverse."""
+    tail = jnp.minimum(levels, 1 - levels)
+    points = bases.quantile(source.base_dist, levels > 0.5, jnp.log(tail), tail)
+    return points, jnp.exp(source.log_prob(points) - source.base_dist.log_prob(points))
+
+
+def _rough_quantiles(source: dist.Distribution) -> np.ndarray:
+    if isinstance(source, FourierBasis):
+        levels = (np.arange(_DRAWS) + 0.5) / _DRAWS
+        points, weights = np.asarray(_weighted_points(source, levels), float)
+        return np.quantile(points, _LEVELS, weights=np.nan_to_num(weights), method="inverted_cdf")
+    draws = jax.jit(lambda key: source.sample(key, (_DRAWS,)))(jax.random.key(0))
+    return np.quantile(np.asarray(draws, float), _LEVELS)
+
+
 def _curve(source: Any, data: np.ndarray | None) -> _Curve:
     if isinstance(source, Fit):
         # Fits evaluate themselves in float64, so this works for data that float32 cannot hold.
@@ -51,8 +71,7 @@ def _curve(source: Any, data: np.ndarray | None) -> _Curve:
 
     else:
         support, log_density = _support_of(source), jax.jit(source.log_prob)
-        draws = jax.jit(lambda key: source.sample(key, (20_000,)))(jax.random.key(0))
-        quantiles = np.quantile(np.asarray(draws, float), _LEVELS)
+        quantiles = _rough_quantiles(source)
 
     if support.kind == "circle":
         grid = np.linspace(support.low, support.high, _POINTS)

@@ -78,7 +78,7 @@ def approach(
     z, searches = z.copy(), min(len(z), _SEARCHES)
     if structure.pattern is not None:
         searches = min(len(z), 2 * _SEARCHES) if joint.cost < _CHEAP else 1
-    at_once = searches if structure.pattern is None and joint.cost < _CHEAP else 1
+    at_once = searches if structure.pattern is None and searches <= joint.programs.width else 1
     for k in range(searches // at_once):
         rows = np.flatnonzero(np.arange(len(z)) % searches // at_once == k)
         moved, mode, about = _climb(joint, theta, z[rows[:at_once]])

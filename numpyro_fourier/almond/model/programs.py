@@ -119,19 +119,23 @@ class Programs:
 
         return in_chunks(call, rows, options.pop("width", self.width), **options)
 
-    def start_compiling(self, latents_move: bool = True) -> None:
+    def prepare(self, fn: Callable, *rows: Any, width: int | None = None) -> None:
+        """Start compiling what ``run`` will need for rows like these."""
+        shape = (width or self.width,)
+        self.compiled(
+            fn, *jax.tree.map(lambda x: to_model(np.zeros(shape + x.shape[1:], x.dtype)), rows)
+        )
+
+    def start_compiling(self) -> None:
         """Have the programs compile side by side, the one that is needed first at the front."""
-
-        def blank(count: int) -> tuple[Array, Params]:
-            z = {s.name: np.zeros((count, *s.shape, *s.event)) for s in self.sites.latents}
-            return jax.tree.map(to_model, (np.zeros((count, self.space.size)), z))
-
-        theta, z = blank(self.width)
-        self.compiled(_curvatures, theta, z, theta, z)
-        if z and latents_move:
-            fresh = np.zeros((self.width, len(z)), bool)
-            self.compiled(_redraws, theta, z, np.zeros((self.width, 2), np.uint32), fresh)
-        self.compiled(_evaluations, np.arange(self.capacity, dtype=np.int32), *blank(self.capacity))
+        theta = np.zeros((0, self.space.size))
+        z = {site.name: np.zeros((0, *site.shape, *site.event)) for site in self.sites.latents}
+        self.prepare(_curvatures, theta, z, theta, z)
+        if z:
+            self.prepare(
+                _redraws, theta, z, np.zeros((0, 2), np.uint32), np.zeros((0, len(z)), bool)
+            )
+        self.prepare(_evaluations, np.zeros(0, np.int32), theta, z, width=self.capacity)
 
     def evaluate(self, theta: Array, z: Params, count: int, **options: Any) -> Any:
         """``Values`` at ``count`` rows of latents. On the host, the params may have rows too."""

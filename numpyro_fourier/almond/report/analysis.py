@@ -26,7 +26,10 @@ _TRUSTED = 0.03  # the relative noise at which observed and Fisher information c
 _NOISY_QUADRATURE = 0.15  # standard errors
 _COARSEST_GRID, _POINTS_A_COEFFICIENT = 32, 2  # a grid must resolve a series' highest frequency
 _ROUGH = 0.03  # the relative noise in a standard error that calls for a second estimate
-_CHEAP = 0.1  # the share of that which is spent on an error that is already acceptable
+_HIDING = (
+    0.003  # noise, as a share of the complete-data information, that can hide what is observed
+)
+_CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable
 
 
 class Goal(NamedTuple):
@@ -77,7 +80,7 @@ class Analysis(NamedTuple):
     solution: Solution
     penalties: list[Penalty]
     grid: Grid | None = None  # if the analysis is by quadrature, with Fisher's information alone
-    redrawn: bool = False  # whether the chains are exact draws, from a grid that covers all modes
+    redrawn: bool = False  # whether the chains are draws from a grid, in modes too narrow to cross
 
     @property
     def is_provisional(self) -> bool:
@@ -203,7 +206,7 @@ def _solve(information: Information, directions: Directions, floor: float = 0.0)
 def _is_rough(found: Information, solution: Solution) -> bool:
     """Whether noise spoils the standard errors, or may be why some param seems to have none."""
     noise = found.matrix.std(0).diagonal() / len(found.matrix) ** 0.5 / found.moving.scale**2
-    lost = solution.singular & (noise[: len(solution.singular)] > _ROUGH / 10)
+    lost = solution.singular & (noise[: len(solution.singular)] > _HIDING)
     return bool(solution.mc_error > _ROUGH or lost.any())
 
 
@@ -221,7 +224,7 @@ def analyse(
         else None
     )
     redrawn = grid is not None and has_narrow_modes(chains)
-    if grid and redrawn:
+    if grid:  # which also frees any chain that a step has left behind a trough of the prior
         count, shape = len(chains.position), chains.position.shape[1:]
         z = next(stratified(grid, -(-count // len(grid.points)), rng))
         chains = chains._replace(position=z.reshape(-1, *shape)[:count])
@@ -270,13 +273,11 @@ def analyse(
     where = (chains, directions.basis, directions.all_bounded, grid, rng)
     found = steadied(observe(*where, wish))
     # A transport fitted to a normal posterior leaves noise where the density has a pole.
-    first_try = _solve(found, directions)
-    if (
-        goal.errors < _ROUGH
-        and not (large or penalties or is_due(first_try))
-        and _is_rough(found, first_try)
-    ):
+    solution = _solve(found, directions)
+    final = goal.errors < _ROUGH and not is_due(solution)
+    if final and not (large or penalties) and _is_rough(found, solution):
         first = found
         second = observe(*where, lambda x, *spent: wish(quieter(first, x), *spent), first.moving)
         found = quieter(first, second)
-    return Analysis(chains, directions, found, _solve(found, directions), penalties, None, redrawn)
+        solution = _solve(found, directions)
+    return Analysis(chains, directions, found, solution, penalties, None, redrawn)

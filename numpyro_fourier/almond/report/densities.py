@@ -16,10 +16,11 @@ from numpyro_fourier.almond.model.sites import Params
 
 
 def _at_site(programs: Programs, params: Params, seed: jax.Array, *, site: str) -> Any:
-    trace = handlers.trace(
-        Reader(programs.call, programs.sites, seed, params, rows=programs.rows)
-    ).get_trace()
-    found = trace[site]["fn"]
+    # The site's own draw takes long to trace, and only in a scan can its distribution read that.
+    own = (s for s in programs.sites.latents if s.name == site and not s.scanned)
+    latents = {s.name: jnp.zeros(s.shape + s.event) for s in own}
+    reader = Reader(programs.call, programs.sites, seed, params, latents, rows=programs.rows)
+    found = handlers.trace(reader).get_trace()[site]["fn"]
     wrappers = dist.ExpandedDistribution | dist.MaskedDistribution
     while isinstance(found, wrappers) or getattr(found, "describes_rows", False):
         found = found.base_dist

@@ -106,13 +106,14 @@ def resampled(chains: Chains, grid: Grid, steps: np.ndarray, rng: Rng) -> np.nda
     """A draw of every unit after each row of steps, in params that only the shared prior reads."""
     assert grid.table and grid.rest is not None
     likelihood, table = grid.rest - grid.log_proposal, grid.table
-    likelihood = np.exp(likelihood - likelihood.max(1, keepdims=True))
-    nearest, found = table.left + (table.share > 0.5), []
+    # With the points on the last axis, along which sums are far quicker.
+    likelihood = np.exp(likelihood - likelihood.max(1, keepdims=True)).mT.copy()
+    nearest, found = (table.left + (table.share > 0.5)).mT.copy(), []
     groups = rng.integers(len(grid.points), size=len(steps))
     for k, density in zip(groups, table.densities(chains, steps), strict=True):
-        sums = (density[nearest[k]] * likelihood[k]).cumsum(0)
-        places = (sums < sums[-1] * rng.random(sums.shape[1])).sum(0, keepdims=True)
-        found.append(np.take_along_axis(grid.points[k], places, 0).T)
+        sums = (density.take(nearest[k]) * likelihood[k]).cumsum(1)
+        places = (sums >= sums[:, -1:] * rng.random((len(sums), 1))).argmax(1, keepdims=True)
+        found.append(np.take_along_axis(grid.points[k].T, places, 1))
     return np.stack(found)
 
 

@@ -180,8 +180,9 @@ def maximise(
             and (analysis.is_provisional or verdict.still_to_go(analysis, *strict))
         ):
             analysis = analyse(chains, course.state.free, rng, goal)
+        chains = analysis.chains
         if analysis.redrawn:  # nothing rests on the chains' crossing between modes
-            chains, mixing = analysis.chains, Mixing(np.nan, None)
+            mixing = Mixing(np.nan, None)
         if mixing is None:
             later, mixing = (chains, Mixing(np.nan, None)) if refit else draws.mixed(chains, rng)
             if not refit and search.recoupled(chains.theta) and going:

@@ -14,6 +14,7 @@ from numpyro_fourier.almond.report.draws import Chains, Rng, draws, swept
 from numpyro_fourier.almond.report.grids import Grid, resampled
 
 _SWEEPS = 2  # that correct a draw which has been carried to other params
+_MOVES = 2  # after which few draws are left on the points of a grid
 _RESAMPLED = 64  # draws from a grid at a time, which share its preparation
 
 
@@ -69,7 +70,9 @@ def _by_quadrature(chains: Chains, grid: Grid, root: np.ndarray, rng: Rng) -> It
     while True:
         steps = rng.standard_normal((at_once * len(chains.position), root.shape[1])) @ root.T
         theta, z = chains.theta + steps, resampled(chains, grid, steps, rng)
-        z, acceptance, _ = sweep(joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), 2)
+        z, acceptance, _ = sweep(
+            joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), _MOVES
+        )
         yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))
 
 

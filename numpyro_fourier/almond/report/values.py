@@ -1,6 +1,7 @@
 """The values of a model's sites at draws of its params and latents, and data simulated there."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -143,15 +144,21 @@ def layout(chains: Chains) -> Layout:
     return Layout({name: x[0] for name, x in data.items()}, variables)
 
 
-def _groups(joint: Joint, theta: np.ndarray, z: np.ndarray, rng: Rng, everything: bool) -> Params:
-    sites = joint.sites
-    found = joint.programs.run(_posterior, theta, joint.packing.unpack(z), words(rng, len(z)))
-    if not everything:
-        return {"posterior": found["posterior"]}
-    given = {site.name: found["posterior"][site.name] for site in sites.latents + sites.discrete}
-    fresh = simulate(joint.programs, theta, given, rng)
-    found["posterior_predictive"] = {n: fresh[n] for n in found["log_likelihood"] if n in fresh}
-    return {**found, "sample_stats": {"lp": joint.evaluate(theta, z).total}}
+def _latents(joint: Joint, posterior: Params) -> Params:
+    return {site.name: posterior[site.name] for site in joint.sites.latents + joint.sites.discrete}
+
+
+def _store(whole: Params, part: Params, first: int, chains: int, count: int) -> Params:
+    """Put rows, which are by draw and then chain, in their places by chain and then draw."""
+    if not first:
+        _check_memory(count * sum(x[:chains].nbytes for x in jax.tree.leaves(part)))
+        whole = jax.tree.map(
+            lambda x: np.empty((chains, count, *x.shape[1:]), to_model(x[:0]).dtype), part
+        )
+    for out, x in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+        used = len(x) // chains
+        out[:, first : first + used] = x.reshape(used, chains, *x.shape[1:]).swapaxes(0, 1)
+    return whole
 
 
 def collect(
@@ -162,34 +169,42 @@ def collect(
     everything: bool = False,
     with_params: bool = False,
 ) -> tuple[dict[str, Params], np.ndarray, Mixing]:
-    """ArviZ's groups, or the posterior alone, and the params, by chain and then draw."""
+    """ArviZ's groups, or the posterior alone, and the params, by chain and then draw.
+
+    Without ``with_params`` the draws must be at the chains' own params, which are not returned.
+    """
     joint, num_chains, watch = chains.joint, len(chains.position), Watch(chains, count)
-    length, whole, thetas = max(1, _AT_ONCE // (num_chains * joint.cost)), None, []
+    programs, length = joint.programs, max(1, _AT_ONCE // (num_chains * joint.cost))
+    groups: Params = {}
+    predictive: Params = {}
     for first in range(0, count, length):
         used = min(length, count - first)
-        theta, z, rates = map(
-            np.concatenate, zip(*(next(source) for _ in range(used)), strict=True)
-        )
-        found = _groups(joint, theta, z, rng, everything)
+        theta, z, rates = map(np.concatenate, zip(*itertools.islice(source, used), strict=True))
+        found = programs.run(_posterior, theta, joint.packing.unpack(z), words(rng, len(z)))
         if everything:
-            found["sample_stats"]["acceptance_rate"] = rates
-        if whole is None:
-            _check_memory(sum(x.nbytes for x in jax.tree.leaves(found)) // used * count)
-            whole = jax.tree.map(
-                lambda x: np.empty((num_chains, count, *x.shape[1:]), to_model(x[:0]).dtype), found
-            )
-        for out, part in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
-            out[:, first : first + used] = part.reshape(used, num_chains, *part.shape[1:]).swapaxes(
-                0, 1
-            )
+            found["sample_stats"] = {"lp": joint.evaluate(theta, z).total, "acceptance_rate": rates}
+            # A sampler takes long to compile, which it can do while the chains go on.
+            given = _latents(joint, found["posterior"])
+            programs.prepare(_simulation_given(tuple(sorted(given))), theta, given, words(rng, 1))
+        else:
+            del found["log_likelihood"]
+        found["theta"] = theta[:, : theta.shape[1] * with_params]
+        groups = _store(groups, found, first, num_chains, count)
         for draw in np.split(z, used):
             watch.add(draw)
-        thetas.append(
-            theta[:, : theta.shape[1] * with_params].reshape(
-                used, num_chains, theta.shape[1] * with_params
-            )
+    thetas = groups.pop("theta")
+    at = thetas if with_params else np.broadcast_to(chains.theta, (*thetas.shape[:2], len(theta.T)))
+    for first in range(0, count if everything else 0, length):
+        rows = jax.tree.map(
+            lambda x, k=first: np.concatenate(x[:, k : k + length].swapaxes(0, 1)),
+            (at, _latents(joint, groups["posterior"])),
         )
-    return whole or {}, np.concatenate(thetas).swapaxes(0, 1), watch.mixing()
+        fresh = simulate(programs, *rows, rng)
+        fresh = {name: fresh[name] for name in groups["log_likelihood"] if name in fresh}
+        predictive = groups["posterior_predictive"] = _store(
+            predictive, fresh, first, num_chains, count
+        )
+    return groups, thetas, watch.mixing()
 
 
 def _check_memory(needed: int) -> None:
