@@ -286,6 +286,7 @@ class ALMOND:
             with jax.set_mesh(None):
                 joint, state = resume.on_device(self._bind(args, kwargs), state)
                 course.record(state)
+                del state  # or the first chains would be held to the end
                 course.advance(joint, self._settings, num_steps, stable_update)
                 result = course.result()
         if skipped := int(np.isnan(np.asarray(result.losses)).sum()):

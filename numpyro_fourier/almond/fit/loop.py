@@ -1,5 +1,7 @@
 """The host's part of a run: stretches of steps, a progress bar, and clean stops."""
 
+import ctypes
+import platform
 import time
 from dataclasses import replace
 from typing import Any
@@ -28,6 +30,7 @@ from numpyro_fourier.almond.model.sites import Params
 
 # Ctrl-C waits for a stretch to end, but each one begins by copying every chain.
 _STRETCH_SECONDS = 0.7
+_MANY_NUMBERS = 2**20  # in the chains, from where a step takes more memory than compiling it did
 
 
 def take_steps(
@@ -103,6 +106,8 @@ class Course:
         """Take steps, in stretches whose lengths have no effect on the result."""
         done, stretch = 0, 1
         while done < num_steps:
+            if self.state.position.size > _MANY_NUMBERS:
+                _return_free_memory()
             started, count = time.perf_counter(), min(stretch, num_steps - done)
             out = take_steps(joint, self.state, settings, count, skip_failures)
             losses, done = np.asarray(out.losses)[: int(out.attempts)], done + count
@@ -114,6 +119,12 @@ class Course:
             speed = _STRETCH_SECONDS / (time.perf_counter() - started)
             stretch = 10 if jax.process_count() > 1 else int(count * min(speed, 4))
             stretch = min(max(stretch, 1), MAX_STEPS_AT_ONCE)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what the compiler has freed, in pieces too small for a step's arrays."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _post_mortem(joint: Joint, state: ALMONDState, tried: Array) -> str:

@@ -16,13 +16,15 @@ _HASTY = {"xla_backend_optimization_level": 1}
 _PLAIN_LOOPS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
+# By default it orders the work so that parts can overlap, and holds the arrays of all at once.
+_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 Cache = dict[Hashable, Any]
 
 
 @functools.cache
 def _options(hot: bool) -> dict[str, Any] | None:
-    options = _PLAIN_LOOPS | ({} if hot else _HASTY)
+    options = _PLAIN_LOOPS | _FRUGAL | ({} if hot else _HASTY)
     try:
         jax.jit(lambda: None).lower().compile(options)
     except jax.errors.JaxRuntimeError:  # XLA's options come and go between releases
