@@ -202,6 +202,8 @@ def observe(
         [first, *itertools.islice(batches, (31 if first.size < _AT_ONCE / 8 else 0) // size)]
     )
     pilot = pilot.reshape(-1, *first.shape[2:])
+    if grid:  # its later draws depend on the pilot's, which would bias controls fitted to those
+        batches = _batches(chains, grid, cost * (2 * count + 1), rng)
     moving = (
         smoothest(chains, after, basis, pilot)
         if after
