@@ -1,5 +1,7 @@
 """The kernels' stationary distributions, and the paper's claim about their bias."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,9 @@ import optax
 import pytest
 
 import numpyro_fourier as nf
+from numpyro_fourier.almond.fit import preconditioners
 from numpyro_fourier.almond.fit.kernels import Particles, colour
+from numpyro_fourier.almond.model.sparsity import Pattern
 from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
 
 
@@ -31,6 +35,29 @@ def test_stationary_covariance(kernel, dtype):
     # Unadjusted, a Gaussian's variance is too large by 1 / (1 - step / 2).
     inflation = 1 if kernel.adjusted else 1 / 0.75
     np.testing.assert_allclose(np.cov(final.position[:, 0].T), inflation * covariance, rtol=0.03)
+
+
+@pytest.mark.parametrize("size", [30, 600])
+@pytest.mark.parametrize(("tie", "ridge"), [(0.4, 0.0), (0.6, 0.3)])
+def test_a_large_units_algebra_under_jit(size, tie, ridge, dtype):
+    """The second matrix is indefinite. Only the larger size is worth a call to the host."""
+    matrix = np.eye(size) + tie * (np.eye(size, k=1) + np.eye(size, k=-1))
+    pattern = Pattern(*matrix.nonzero(), np.ones((1, size)), None, np.arange(size))
+    structure = SimpleNamespace(pattern=pattern, packing=SimpleNamespace(num_units=1, dim=size))
+
+    def algebra(values, x):
+        factor = preconditioners.precondition(structure, values, 0 * x[0], 0 * x[0])
+        about = preconditioners.gaussian(structure, factor)
+        unmeasured = preconditioners.gaussian(structure, 0 * factor)
+        return about.times(x), about.solve(x), about.root(x), unmeasured.solve(x)
+
+    inputs = matrix[matrix != 0].astype(dtype), np.eye(size, dtype=dtype)[:, None]
+    times, solved, root, nothing = (np.array(x)[:, 0] for x in jax.jit(algebra)(*inputs))
+    matrix, atol = matrix + ridge * np.eye(size), 100 * np.finfo(dtype).eps
+    np.testing.assert_allclose([times, root.T @ root], [matrix, matrix], atol=atol)
+    np.testing.assert_allclose(solved, np.linalg.inv(matrix), atol=atol)
+    assert not nothing.any()
+    assert ("callback" in str(jax.make_jaxpr(algebra)(*inputs))) == (size == 600)
 
 
 @pytest.mark.slow

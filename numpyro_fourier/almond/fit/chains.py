@@ -198,14 +198,14 @@ def sweep(
     else:
         start = evaluate(z)
     adaptive = kernel.adjusted and kernel.step_size is None
+    about = gaussian(structure, tuning.factor)
 
     def move(index: Array, carry: tuple) -> tuple:
         old, acceptance, observed = carry
         size = step_size * xp.where(adaptive & ((index + phase) % 4 == 0), _SHORT_STEP, 1.0)
         move_key = subkey(key, 16 * index)
         if rotates:
-            about = (gaussian(structure, tuning.factor), tuning.centre, size)
-            new, log_ratio = kernels.rotate(move_key, old, evaluate, *about)
+            new, log_ratio = kernels.rotate(move_key, old, evaluate, about, tuning.centre, size)
             log_ratio = log_ratio if kernel.adjusted else 0 * log_ratio
             accept, rate = metropolis(subkey(move_key, 0), log_ratio, joint.together)
             new = choose(accept, new, old)

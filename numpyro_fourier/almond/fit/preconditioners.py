@@ -3,19 +3,21 @@
 Both kinds act on arrays whose last two axes are (units, dim).
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from scipy import sparse
 
-from numpyro_fourier.almond.backend import Array, epsilon, namespace, segment_sum
+from numpyro_fourier.almond.backend import Array, epsilon, finite, loop, namespace, segment_sum
 from numpyro_fourier.almond.fit import factors
 from numpyro_fourier.almond.model.sparsity import Pattern
 from numpyro_fourier.almond.model.structure import Structure
+from numpyro_fourier.threads import one_blas_thread
 
 _MAX_BLOCK_DIM, _MAX_BLOCK_NUMBERS = 1024, 2**25  # beyond these, matrices would fill memory
 _UNROLLED_DIM = 8  # up to here, many tiny matrix products are far slower than a sum of columns
+_MAX_TRACED = 512  # latents, up to which a dense factor costs less than calling the host
 _RIDGES = (0.0, 1e-6, 1e-4, 0.003, 0.03, 0.1, 0.3, 1.0, 4.0, 30.0)  # shares of the diagonal
 _TRACE_STEP = 1e-6  # the most by which a finite difference changes any eigenvalue
 
@@ -132,13 +134,43 @@ class Sparse(NamedTuple):
         return (self._replace(values=self.values + step * matrix).log_det() - before) / step
 
 
+class Dense(NamedTuple):
+    """Stands in for a small ``Sparse`` under a trace. ``lower`` is its precision's root."""
+
+    lower: jax.Array
+
+    def solve(self, x: jax.Array) -> jax.Array:
+        found = jax.scipy.linalg.cho_solve((self.lower, True), x.reshape(-1, len(self.lower)).T)
+        # Before any curvature has been measured there is no factor, and the answer is zero.
+        return jax.numpy.where(self.lower[-1, -1] > 0, found, 0.0).T.reshape(x.shape)
+
+    def root(self, noise: jax.Array) -> jax.Array:
+        return (noise.reshape(-1, len(self.lower)) @ self.lower.T).reshape(noise.shape)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        return self.root(x.reshape(-1, len(self.lower)) @ self.lower).reshape(x.shape)
+
+
 Gaussian = Blocks | Sparse
 
 
 def gaussian(structure: Structure, factor: Array) -> Gaussian:
     if structure.pattern is None:
         return Blocks(factor)
+    if _stays_traced(factor, structure.pattern):
+        return cast(Sparse, Dense(_cholesky(factor, structure.pattern)))
     return Sparse(structure.pattern, factor, structure.packing.num_units)
+
+
+def _stays_traced(values: Array, pattern: Pattern) -> bool:
+    return isinstance(values, jax.Array) and len(pattern.order) <= _MAX_TRACED
+
+
+def _cholesky(values: jax.Array, pattern: Pattern) -> jax.Array:
+    """Zero unless the matrix is positive definite."""
+    matrix = jax.numpy.zeros((len(pattern.order),) * 2, values.dtype)
+    matrix = matrix.at[pattern.rows, pattern.columns].set(values, unique_indices=True)
+    return finite(jax.numpy.linalg.cholesky(matrix, symmetrize_input=False))
 
 
 def _on_host(fn: Any, x: Array, pattern: Pattern, *others: Array) -> Array:
@@ -147,7 +179,7 @@ def _on_host(fn: Any, x: Array, pattern: Pattern, *others: Array) -> Array:
 
     def call(x: Array, rows: Array, columns: Array, order: Array, *others: Array) -> Array:
         pattern = Pattern(np.asarray(rows), np.asarray(columns), None, None, np.asarray(order))
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), one_blas_thread():
             found = fn(np.asarray(x, float), pattern, *(np.asarray(y, float) for y in others))
         return found.astype(x.dtype)
 
@@ -156,13 +188,21 @@ def _on_host(fn: Any, x: Array, pattern: Pattern, *others: Array) -> Array:
     return jax.pure_callback(call, result, *inputs, vmap_method="sequential")
 
 
-def _definite(values: np.ndarray, pattern: Pattern) -> np.ndarray:
-    """The matrix with the least ridge that makes it positive definite."""
-    diagonal = np.where(pattern.rows == pattern.columns, values, 0.0)
-    for ridge in _RIDGES:
-        if factors.factorise(pattern, values + ridge * diagonal):
-            return values + ridge * diagonal
-    return diagonal
+def _definite(values: Array, pattern: Pattern) -> Array:
+    """The matrix with the least ridge that makes it positive definite, or else its diagonal."""
+    xp, last = namespace(values), len(_RIDGES)
+    diagonal = xp.where(pattern.rows == pattern.columns, values, 0.0)
+
+    def raised(k: Array) -> Array:
+        return values + xp.asarray(_RIDGES, values.dtype)[k % last] * diagonal
+
+    def fails(k: Array) -> Array:
+        if xp is np:
+            return k < last and not factors.factorise(pattern, raised(k))
+        return (k < last) & (_cholesky(raised(k), pattern)[-1, -1] == 0)
+
+    k = loop(fails, lambda k: k + 1, xp.zeros((), int))
+    return xp.where(k < last, raised(k), diagonal)
 
 
 def absolute(matrix: Array, scale: Array, power: float) -> Array:
@@ -208,6 +248,8 @@ def precondition(structure: Structure, precision: Array, squares: Array, spread:
         values = xp.where(
             pattern.rows == pattern.columns, safe.reshape(-1)[pattern.rows], precision
         )
+        if _stays_traced(values, pattern):
+            return _definite(values, pattern)
         return _on_host(_definite, values, pattern)
     if precision.ndim == 2:
         return safe**-0.5
