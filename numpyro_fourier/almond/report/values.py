@@ -151,7 +151,6 @@ def _latents(joint: Joint, posterior: Params) -> Params:
 def _store(whole: Params, part: Params, first: int, chains: int, count: int) -> Params:
     """Put rows, which are by draw and then chain, in their places by chain and then draw."""
     if not first:
-        _check_memory(count * sum(x[:chains].nbytes for x in jax.tree.leaves(part)))
         whole = jax.tree.map(
             lambda x: np.empty((chains, count, *x.shape[1:]), to_model(x[:0]).dtype), part
         )
@@ -189,17 +188,20 @@ def collect(
         else:
             del found["log_likelihood"]
         found["theta"] = theta[:, : theta.shape[1] * with_params]
+        if not first:  # the predictive draws, still to come, are about as many as their densities
+            kept = jax.tree.leaves((found, found.get("log_likelihood")))
+            _check_memory(count * sum(x[:num_chains].nbytes for x in kept))
         groups = _store(groups, found, first, num_chains, count)
         for draw in np.split(z, used):
             watch.add(draw)
     thetas = groups.pop("theta")
     at = thetas if with_params else np.broadcast_to(chains.theta, (*thetas.shape[:2], len(theta.T)))
     for first in range(0, count if everything else 0, length):
-        rows = jax.tree.map(
+        theta, given = jax.tree.map(
             lambda x, k=first: np.concatenate(x[:, k : k + length].swapaxes(0, 1)),
             (at, _latents(joint, groups["posterior"])),
         )
-        fresh = simulate(programs, *rows, rng)
+        fresh = simulate(programs, theta, given, rng)
         fresh = {name: fresh[name] for name in groups["log_likelihood"] if name in fresh}
         predictive = groups["posterior_predictive"] = _store(
             predictive, fresh, first, num_chains, count
