@@ -10,7 +10,9 @@ matplotlib.use("Agg")
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * (jax.__version_info__ < (0, 11)),  # gone since
 )
 # With a worker on each core, handing every small call to another thread takes longer than the call.
 jax.config.update("jax_cpu_enable_async_dispatch", False)

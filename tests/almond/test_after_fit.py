@@ -295,6 +295,7 @@ def test_sandwich_errors_match_quadrature_scores():
     )
 
 
+@slow
 def test_the_bootstrap_has_the_sampling_distribution_and_compiles_once(means):
     first = means.bootstrap(KEY, 2)
     calls = non_centred.calls

@@ -42,10 +42,18 @@ def test_a_local_level_model_matches_the_kalman_filter(series):
     check(*series)
 
 
+@slow
 def test_the_export_of_a_large_unit_has_mixed(series):
     idata = series[1].to_arviz(KEY, num_samples=400)
     assert idata.posterior["level"].shape[1:] == (400, 1000)
     assert float(az.rhat(idata)["level"].max()) < 1.05
+
+
+@slow
+def test_run_on_crossed_effects():
+    problem = mixed.penicillin()
+    result = nf.ALMOND(problem.model).run(KEY, 1000, *problem.args, progress_bar=False)
+    np.testing.assert_allclose(problem.misses(result.params), 0, atol=0.1)
 
 
 def test_a_sandwich_needs_independent_units():
@@ -149,6 +157,7 @@ def test_a_conditional_autoregression_on_a_grid():
     check(problem, fitted(problem))
 
 
+@slow
 def test_vector_effects_nested_within_groups():
     schools, classes, times = 20, 12, np.arange(5.0)
 
@@ -233,6 +242,7 @@ def test_crossed_effects_with_a_prior_of_two_modes():
     assert np.sqrt(np.mean((upper.mean(0) - chance)[torn] ** 2)) < 0.05
 
 
+@slow
 def test_reml_is_a_flat_prior_on_the_fixed_effects():
     def model(days, subject, y):
         beta = numpyro.sample("beta", dist.ImproperUniform(constraints.real, (), (2,)))

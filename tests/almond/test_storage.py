@@ -52,7 +52,7 @@ def test_version_1_opens_and_goes_on(almond):
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", CASES)
-def test_released_files_open_whole_and_go_on(name, version):
+def test_released_files_open_whole(name, version):
     make, args = CASES[name]
     almond, path = make(), SAVED / f"version_{version}_{name}.npz"
     expected, state = json.loads(path.with_suffix(".json").read_text()), almond.load(path, *args)
@@ -64,10 +64,17 @@ def test_released_files_open_whole_and_go_on(name, version):
     np.testing.assert_allclose(trace["params"]["mu"], expected["mu"], rtol=1e-5, atol=1e-7)
     # The loss is a function of every chain and of the latest iterate.
     assert almond.evaluate(state, *args) == pytest.approx(expected["loss"], rel=1e-5)
-    if version == 1:
-        later = fit(almond, *args, steps=20, init_state=state)
-        assert later.state.step == 100
-        assert later.params["mu"] == pytest.approx(expected["params"]["mu"], abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_fit_goes_on_from_a_migrated_file(name):
+    make, args = CASES[name]
+    almond, path = make(), SAVED / f"version_1_{name}.npz"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    later = fit(almond, *args, steps=20, init_state=almond.load(path, *args))
+    assert later.state.step == 100
+    assert later.params["mu"] == pytest.approx(expected["params"]["mu"], abs=0.1)
 
 
 def test_a_failed_write_leaves_the_old_file(almond, tmp_path, monkeypatch):

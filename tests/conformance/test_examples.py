@@ -212,6 +212,7 @@ def test_fitted(examples):
     whole_path(together(*(example() for example in examples)))
 
 
+@pytest.mark.slow
 def test_eight_schools_have_their_maximum_at_no_spread():
     # Rubin's (1981) coaching effects and their standard errors.
     y, error = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])

@@ -166,6 +166,7 @@ def test_around_one_site(names):
     whole_path(together(*(AROUND_A_SITE[name](name) for name in names)))
 
 
+@pytest.mark.slow
 def test_around_a_whole_model_of_rows():
     def model():
         mu = numpyro.param("mu", 0.0)

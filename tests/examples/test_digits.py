@@ -17,7 +17,6 @@ def test_almond_raises_the_likelihood_of_the_vae_that_starts_it(tmp_path, monkey
     _, before = digits.embed({"decoder": vae["decoder"]}, held_out)
     places, after = map(np.asarray, digits.embed(refined, held_out))
     gain = after - before
-    print(gain.mean(), gain.std() / len(gain) ** 0.5)
     assert gain.mean() > 3 * gain.std() / len(gain) ** 0.5
 
     # Draws from the prior give the likelihood without the grid, and as much ink as the data have.
