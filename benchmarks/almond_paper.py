@@ -82,6 +82,7 @@ def methods(model, guide, steps):
     )
     return {
         "ALMOND": lambda key, *args: default.run(key, steps, *args, progress_bar=False).params,
+        "ALMOND.fit": lambda key, *args: default.fit(key, *args, progress_bar=False).params,
         "VAE stage": lambda key, *args: vae.get_params(vae.init(key, *args)),
         "fixed-step ULA": lambda key, *args: (
             fixed.run(key, steps, *args, progress_bar=False).params
@@ -94,7 +95,8 @@ def normal_means(seeds, chosen):
     fits = [
         ("network", network_means, *m) for m in methods(network_means, means_guide, 500).items()
     ]
-    fits.append(("Fourier", fourier_means, "ALMOND", methods(fourier_means, None, 400)["ALMOND"]))
+    series = methods(fourier_means, None, 400)
+    fits += [("Fourier", fourier_means, name, series[name]) for name in ("ALMOND", "ALMOND.fit")]
     for prior, model, name, method in fits:
         if chosen and name not in chosen:
             continue
