@@ -1,5 +1,6 @@
 """The kernels' stationary distributions, and the paper's claim about their bias."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import jax
@@ -58,6 +59,17 @@ def test_a_large_units_algebra_under_jit(size, tie, ridge, dtype):
     np.testing.assert_allclose(solved, np.linalg.inv(matrix), atol=atol)
     assert not nothing.any()
     assert ("callback" in str(jax.make_jaxpr(algebra)(*inputs))) == (size == 600)
+
+
+def test_the_host_keeps_float64_when_xla_calls_from_another_thread(x64):
+    diagonal = 1 + np.arange(600) / 7
+    pattern = Pattern(*np.eye(600).nonzero(), np.ones((1, 600)), None, np.arange(600))
+    solve = jax.jit(lambda values, x: preconditioners.Sparse(pattern, values, 1).solve(x))
+    inputs = jnp.asarray(diagonal), jnp.ones((1, 600))
+    compiled = solve.lower(*inputs).compile()
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(lambda: np.asarray(compiled(*inputs))).result()
+    np.testing.assert_allclose(found[0], 1 / diagonal, rtol=1e-14)
 
 
 @pytest.mark.slow

@@ -177,15 +177,20 @@ def _on_host(fn: Any, x: Array, pattern: Pattern, *others: Array) -> Array:
     if not isinstance(x, jax.Array):
         return fn(x, pattern, *others)
 
-    def call(x: Array, rows: Array, columns: Array, order: Array, *others: Array) -> Array:
-        pattern = Pattern(np.asarray(rows), np.asarray(columns), None, None, np.asarray(order))
-        with np.errstate(all="ignore"), one_blas_thread():
-            found = fn(np.asarray(x, float), pattern, *(np.asarray(y, float) for y in others))
-        return found.astype(x.dtype)
+    # Floats travel as their bits. XLA may call from a thread of its own, where a surrounding
+    # ``jax.enable_x64`` does not hold, and JAX would round them to float32 there.
+    dtype = x.dtype
+    words = [jax.numpy.asarray(y, dtype).view(np.uint32) for y in (x, *others)]
 
-    inputs = (x, pattern.rows, pattern.columns, pattern.order, *others)
-    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return jax.pure_callback(call, result, *inputs, vmap_method="sequential")
+    def call(rows: Array, columns: Array, order: Array, *words: Array) -> Array:
+        pattern = Pattern(np.asarray(rows), np.asarray(columns), None, None, np.asarray(order))
+        x, *others = (np.asarray(y).view(dtype).astype(float) for y in words)
+        with np.errstate(all="ignore"), one_blas_thread():
+            return np.ascontiguousarray(fn(x, pattern, *others), dtype).view(np.uint32)
+
+    inputs = (pattern.rows, pattern.columns, pattern.order, *words)
+    result = jax.ShapeDtypeStruct(words[0].shape, np.uint32)
+    return jax.pure_callback(call, result, *inputs, vmap_method="sequential").view(dtype)
 
 
 def _definite(values: Array, pattern: Pattern) -> Array:
