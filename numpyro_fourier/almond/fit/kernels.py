@@ -43,8 +43,9 @@ def _propose(
 ) -> tuple[Particles, Array]:
     """One Euler step of the Langevin diffusion, and the log of its Metropolis-Hastings ratio."""
     noise, gamma = normal(key, old.position.shape), step_size[..., None]
-    new = evaluate(old.position + colour(factor, gamma * old.slope + (2 * gamma) ** 0.5 * noise))
-    drift = (gamma / 2) ** 0.5 * (old.slope + new.slope)
+    width = namespace(noise).sqrt(2 * gamma)  # XLA takes ** 0.5 for a general power, which is slow
+    new = evaluate(old.position + colour(factor, gamma * old.slope + width * noise))
+    drift = width / 2 * (old.slope + new.slope)
     return new, new.log_density - old.log_density - (drift * (noise + drift / 2)).sum(-1)
 
 

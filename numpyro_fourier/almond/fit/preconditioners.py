@@ -257,7 +257,7 @@ def precondition(structure: Structure, precision: Array, squares: Array, spread:
             return _definite(values, pattern)
         return _on_host(_definite, values, pattern)
     if precision.ndim == 2:
-        return safe**-0.5
+        return 1 / xp.sqrt(safe)
     # Raising a negative diagonal can leave a matrix near singular, which its spread belies.
     raised = safe - diagonal + xp.where(diagonal < 0, safe, 0.0)
     return absolute(precision + raised[..., None] * xp.eye(safe.shape[-1]), xp.sqrt(safe), -1)
