@@ -30,6 +30,7 @@ from numpyro_fourier.almond.model.sites import Params
 
 # Ctrl-C waits for a stretch to end, but each one begins by copying every chain.
 _STRETCH_SECONDS = 0.7
+_SHORTEST_STRETCH = 2  # steps, since fresh memory for a million units costs a fifth of one
 _MANY_NUMBERS = 2**20  # in the chains, from where a step takes more memory than compiling it did
 
 
@@ -118,7 +119,7 @@ class Course:
             # Processes must agree on their stretches, so there the clock has no say.
             speed = _STRETCH_SECONDS / (time.perf_counter() - started)
             stretch = 10 if jax.process_count() > 1 else int(count * min(speed, 4))
-            stretch = min(max(stretch, 1), MAX_STEPS_AT_ONCE)
+            stretch = min(max(stretch, _SHORTEST_STRETCH), MAX_STEPS_AT_ONCE)
 
 
 def _return_free_memory() -> None:
