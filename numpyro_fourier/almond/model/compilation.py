@@ -57,7 +57,7 @@ def executable(
     if key not in cache:
         lowered = jax.jit(lambda x, *rest: fn(treedef.unflatten(x), *rest)).lower(leaves, *inputs)
         pool = ThreadPoolExecutor(1)
-        cache[key] = pool.submit(lowered.compile, _options(hot))
+        cache[key] = pool.submit(lambda: lowered.compile(_options(hot)))
         pool.shutdown(wait=False)
     return cache[key]
 
