@@ -65,6 +65,21 @@ def check_right(params, summary, exact):
     assert gap < min(0.1, 4 * summary.log_likelihood_mcse + 0.02)
 
 
+@pytest.mark.long
+def test_the_estimates_are_as_near_the_maximum_as_their_monte_carlo_error_says():
+    """Many groups of all zeros, whose posteriors are far from normal, show any bias."""
+    rng = np.random.default_rng(0)
+    x = np.stack([np.ones((300, 7)), rng.standard_normal((300, 7))], -1)
+    eta = x @ [-3.0, 1.0] + 4 * rng.standard_normal((300, 1))
+    data = Data("logistic", x, random_mixed.respond("logistic", rng, eta))
+    exact, almond = random_mixed.maximum(data), almond_for("logistic")
+    fits = [almond.fit(key, *data.args, progress_bar=False) for key in jax.random.split(KEY, 30)]
+    misses = np.array([exact.misses(fit.params) for fit in fits])
+    stated = np.array([fit._analysis.solution.noise for fit in fits])
+    ratios = (misses**2).mean(0) / (stated**2).mean(0)
+    assert ratios.max() < stats.chi2.isf(0.001, len(fits)) / len(fits)
+
+
 def forty_groups(family, level, sd, columns=None):
     """An intercept, a covariate and a dummy, unless ``columns`` makes others of the covariate."""
     rng = np.random.default_rng(0)
