@@ -80,6 +80,16 @@ def test_the_estimates_are_as_near_the_maximum_as_their_monte_carlo_error_says()
     assert ratios.max() < stats.chi2.isf(0.001, len(fits)) / len(fits)
 
 
+@pytest.mark.slow
+def test_a_weak_variance_is_not_taken_for_singular_short_of_its_maximum():
+    data, start = random_mixed.draw(65)  # its sd is 1.4 standard errors from zero
+    exact, almond = random_mixed.maximum(data), almond_for(data.family)
+    for key in jax.random.split(KEY, 8):
+        fit = almond.fit(key, *data.args, init_params=start, progress_bar=False)
+        assert fit.converged and not fit.summary.messages
+        assert exact.misses(fit.params).max() < 0.1
+
+
 def forty_groups(family, level, sd, columns=None):
     """An intercept, a covariate and a dummy, unless ``columns`` makes others of the covariate."""
     rng = np.random.default_rng(0)

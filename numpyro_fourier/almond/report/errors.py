@@ -14,6 +14,7 @@ _OUTWARD = 0.35
 _ROUNDING = 45  # times epsilon: the least eigenvalue that a matrix of unit diagonal can show
 _LONGEST = 2.0  # step in a logarithm or logit
 _TILT = 0.1  # a slope, in natural units, at which a direction without curvature is not flat
+_DOUBT_SHARE = 0.1  # of a tolerance that `_FLAT` makes up, below which noise or rounding set it
 
 
 class Solution(NamedTuple):
@@ -117,6 +118,15 @@ def solve(
         _error(steps),
         covariance @ gradient.mean(0) / scale,
     )
+
+    # Short of a weak maximum, a logarithm's curvature is in doubt because of its slope. It is at
+    # most the tolerance, so a step under that is not too long, nor its standard errors too many.
+    doubt = (bounded * _FLAT / unit**2) @ vectors**2
+    short = ~firm & tilted & (doubt > _DOUBT_SHARE * tolerance) & (count == len(scale))
+    spread = vectors[:, short] / tolerance[short] @ vectors[:, short].T
+    onward = spread @ lifted.mean(0)
+    step[:count] += onward / unit
+    remaining += abs(onward) / np.sqrt(np.maximum((inverse + spread).diagonal(), 1e-300))
     gain = step @ (gradient.mean(0) * scale) / 2
 
     # Towards a boundary the likelihood is exponential, and Newton's step gains only part of it.
