@@ -5,6 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer import Predictive
+from scipy import stats
 
 import numpyro_fourier as nf
 from problems.normal_means import PROBLEMS, distances, empirical_cdf
@@ -35,6 +36,24 @@ def test_a_skewed_prior_is_learned_and_its_weights_are_nuisances():
     errors = almond.standard_errors(KEY, params, covariate, x)
     assert errors["u$params"] is None
     assert errors["slope"] == pytest.approx((1000 * information) ** -0.5, rel=0.1)
+
+
+@pytest.mark.slow
+def test_one_call_leaves_a_normal_prior_normal():
+    """Hidden units that are not needed leave directions in which any step looks short."""
+    problem = PROBLEMS["normal"]
+    x = problem.simulate(5000)
+
+    def model(x):
+        with numpyro.plate("units", len(x)):
+            u = nf.implicit_prior("u", init_loc=x.mean(), init_scale=x.std())
+            numpyro.sample("x", dist.Normal(u, 1), obs=x)
+
+    found = nf.ALMOND(model).fit(KEY, x, progress_bar=False)
+    best = stats.norm.logpdf(x, x.mean(), x.std()).sum()
+    assert found.converged and found.summary.log_likelihood == pytest.approx(best, abs=1)
+    u = Predictive(model, params=found.params, num_samples=50)(KEY, x)["u"]
+    assert distances(empirical_cdf(u), problem.cdf)[1] < 0.1
 
 
 def test_fewer_latents_than_outputs_start_on_a_subspace():

@@ -23,7 +23,7 @@ from numpyro_fourier.almond.report import draws, smoothness, verdict
 from numpyro_fourier.almond.report.analysis import SETTLED, Goal, analyse, is_projected
 from numpyro_fourier.almond.report.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.report.likelihood import GOAL, Height, height
-from numpyro_fourier.almond.report.steps import SAFE_GAIN, SETTLED_GAIN, newton_step
+from numpyro_fourier.almond.report.steps import SAFE_GAIN, SETTLED_GAIN, is_safe, newton_step
 from numpyro_fourier.almond.report.surroundings import Surroundings, explore
 
 _FIRST_STEPS, _FIRST_COMPILED_STEPS = 100, 250
@@ -91,7 +91,9 @@ class _Search:
         # A series' score is too noisy for single Newton steps, unless a grid integrates it.
         noisy = joint.structure.pattern is not None and any(s.series for s in joint.sites.samples)
         default = isinstance(course.state.optim_state, NewtonState)
-        self.newton = default and not (noisy or is_projected(nuisance))
+        # In a network's weights the likelihood is too far from quadratic, however few they are.
+        network = (course.state.free & space.marks(lambda site: site.module)).any()
+        self.newton = default and not (noisy or network or is_projected(nuisance))
         self.stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
 
     @property
@@ -192,10 +194,10 @@ def maximise(
 
         course.phase("likelihood")
         last = going and search.newton and not verdict.still_to_go(analysis, *strict)
-        if last:  # too short a step to change the information, or to need checking
+        if last:  # too short a step to change the information
             step = analysis.solution.step.copy()
             step[: analysis.directions.reported][analysis.solution.boundary] = 0.0
-            step *= analysis.solution.gain < 4 * SAFE_GAIN
+            step *= analysis.solution.gain < 4 * SAFE_GAIN and is_safe(analysis, step)
             chains = search.record(draws.moved(chains, analysis.theta_at(step), rng))
         here = height(chains, rng, GOAL * (3 if refit else 1))
         found = explore(analysis, here, rng)

@@ -6,6 +6,7 @@ from numpyro_fourier.almond.report import draws, grids, smoothness, verdict
 from numpyro_fourier.almond.report.analysis import SETTLED, Analysis, by_quadrature
 from numpyro_fourier.almond.report.draws import Chains, Rng
 from numpyro_fourier.almond.report.likelihood import height, height_at
+from numpyro_fourier.almond.report.surroundings import least_gains
 
 SAFE_GAIN = 0.05  # nats promised by a step that is too short to need a check
 SETTLED_GAIN = 0.03  # nats that the nuisances may still gain
@@ -14,6 +15,12 @@ _DIP = 0.3
 _DAMPINGS = (0.0, 1e-3, 0.01, 0.1, 1.0, 10.0)  # shares of the complete-data information
 _FLATTEST = 1e-4  # likewise
 _STEPS_ON_A_GRID = 100
+_AT_RISK = 1.0  # nats that an unchecked step may lose by a bound, which overstates it many times
+
+
+def is_safe(analysis: Analysis, step: np.ndarray) -> bool:
+    """A step that is short in standard errors may yet be long where the likelihood seems flat."""
+    return bool(least_gains(analysis, step[None])[0] > -_AT_RISK)
 
 
 def newton_step(
@@ -23,7 +30,7 @@ def newton_step(
     chains, solution = analysis.chains, analysis.solution
     if analysis.grid and (found := _on_grid(analysis, analysis.grid, search)):
         return draws.moved(found, found.theta, rng)
-    if solution.gain < SAFE_GAIN and not analysis.penalties:
+    if solution.gain < SAFE_GAIN and not analysis.penalties and is_safe(analysis, solution.step):
         return draws.moved(chains, analysis.theta_at(solution.step), rng)
     goal = max(0.1, solution.gain / 8)
     here = height(chains, rng, goal)

@@ -26,7 +26,7 @@ class Surroundings(NamedTuple):
     trapped: int | None = None  # the coordinate whose boundary was left to get there
 
 
-def _gains(analysis: Analysis, x: np.ndarray) -> np.ndarray:
+def least_gains(analysis: Analysis, x: np.ndarray) -> np.ndarray:
     """For each row of steps, a lower bound on the gain, by Jensen's inequality and a shift."""
     joint, theta, z = analysis.chains[:3]
     moving, z = analysis.information.moving, z[: 1 if joint.size > 1e5 else _DRAWS]
@@ -57,7 +57,7 @@ def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
     chosen, steps = _profiles(analysis)
 
     def is_level(step: np.ndarray, level: float) -> bool:
-        if _gains(analysis, step[None])[0] > -level:
+        if least_gains(analysis, step[None])[0] > -level:
             return True
         there = height_at(here.chains, analysis.theta_at(step), rng, 0.05)
         return level >= _LEVEL and there.gain_over(here)[0] > -level
@@ -72,7 +72,7 @@ def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
 
     # Far out, standard errors are so huge that whole ones would overflow.
     for distance in (3.0, 3e-2, 3e-4):
-        up, down = (_gains(analysis, sign * distance * steps) for sign in (1, -1))
+        up, down = (least_gains(analysis, sign * distance * steps) for sign in (1, -1))
         level = _LEVEL * (distance / 3) ** 2
         likely = (np.maximum(up, down) > -8 * level) & (np.minimum(up, down) < -10)
         for k in np.flatnonzero(likely & ~found[chosen]):
@@ -89,7 +89,7 @@ def _without_ridges(analysis: Analysis, here: Height, rng: Rng) -> Analysis:
     while analysis.solution.least < 0.01:
         chosen, steps = _profiles(analysis)
         steps = steps[~analysis.solution.singular[chosen]]
-        bound = np.maximum(_gains(analysis, steps), _gains(analysis, -steps))
+        bound = np.maximum(least_gains(analysis, steps), least_gains(analysis, -steps))
         if not (bound < -_CLIFF).any():
             break
         ends = analysis.theta_at(np.outer([1, -1], steps[bound.argmin()]))
