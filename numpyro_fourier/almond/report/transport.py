@@ -18,6 +18,7 @@ from numpyro_fourier.almond.fit.preconditioners import (
 from numpyro_fourier.almond.report.draws import Chains, has_narrow_modes
 
 _NUDGE = 1e-2  # of a direction's step, over which a Hessian changes linearly
+_WEIGHT_STEP = 1.0  # over which a network bends, even if a weight's curvature cancels by chance
 _MATRIX_NUMBERS, _PILOT_NUMBERS = 2**25, 2**24
 _MAX_STRETCHED = 32  # directions, each of which costs a Hessian
 _COLLINEAR = 1e-4  # a ratio of singular values that rounding in float32 could give
@@ -107,6 +108,8 @@ def fit_transport(
     # Where rows are nearly saturated, the curvature changes within a small part of a unit.
     linear = 3 * np.sqrt(np.nan_to_num(hessian.fisher / abs(plain.diagonal()), nan=1.0))
     steps = np.minimum(steps, 0.1 * (np.maximum(linear, 1e-5)[:, None] / abs(vectors)).min(0))
+    network = joint.programs.space.marks(lambda site: site.module)
+    steps /= np.maximum(abs(basis[network] @ axes * steps).max(0, initial=0.0) / _WEIGHT_STEP, 1)
     shift, count = np.tensordot(axes.T, shift, 1), len(steps)
     rest = (np.zeros(0), np.ones((count, units, 1)), np.zeros((count, units)))
     moving = Transport(axes, scale, steps, about, centre, shift, *rest)
