@@ -1,19 +1,19 @@
 """Flexible Fourier densities and exact marginal-likelihood inference for NumPyro."""
 
-from numpyro_fourier.almond.fit.kernels import MALA, ULA
-from numpyro_fourier.almond.fit.state import (
+from numpyro_fourier.almond.implicit import implicit_prior
+from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.marginal.langevin.likelihood import MarginalLikelihood
+from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
+from numpyro_fourier.almond.results.comparison import compare, likelihood_ratio_test
+from numpyro_fourier.almond.results.fitted import ALMONDFit
+from numpyro_fourier.almond.results.summary import Summary
+from numpyro_fourier.almond.state.state import (
     ALMONDRunResult,
     ALMONDState,
     ConvergenceWarning,
     Diverged,
     Interrupted,
 )
-from numpyro_fourier.almond.implicit import implicit_prior
-from numpyro_fourier.almond.inference import ALMOND
-from numpyro_fourier.almond.report.comparison import compare, likelihood_ratio_test
-from numpyro_fourier.almond.report.fitted import ALMONDFit
-from numpyro_fourier.almond.report.likelihood import MarginalLikelihood
-from numpyro_fourier.almond.report.summary import Summary
 from numpyro_fourier.almond.weights import frequency_weights
 from numpyro_fourier.density.censoring import censored
 from numpyro_fourier.density.components import fourier_param, fourier_sample

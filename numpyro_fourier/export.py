@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_fourier.almond.fit.state import ALMONDRunResult, ALMONDState
 from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.marginal.langevin.likelihood import height
 from numpyro_fourier.almond.model.arguments import whole
-from numpyro_fourier.almond.report import datasets, sampling, values
-from numpyro_fourier.almond.report.assessment import warn
-from numpyro_fourier.almond.report.labels import Labels
-from numpyro_fourier.almond.report.likelihood import height
+from numpyro_fourier.almond.results import datasets, sampling, values
+from numpyro_fourier.almond.results.assessment import warn
+from numpyro_fourier.almond.results.labels import Labels
+from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState
 
 _GOAL = 0.1  # nats of error in the total, since it is the terms that are exported
 

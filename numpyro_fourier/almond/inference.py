@@ -16,25 +16,27 @@ from jax.example_libraries import optimizers
 from numpyro.optim import Minimize, _NumPyroOptim, optax_to_numpyro
 
 from numpyro_fourier.almond import backend
-from numpyro_fourier.almond.fit import loop, resume, schedules, sharding, start, storage
-from numpyro_fourier.almond.fit.kernels import MALA, Kernel
-from numpyro_fourier.almond.fit.state import ALMONDRunResult, ALMONDState, as_dtype, state_of
-from numpyro_fourier.almond.fit.step import Settings
-from numpyro_fourier.almond.fit.warm_start import WarmStart, warm_start
 from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal.langevin.likelihood import MarginalLikelihood, height
+from numpyro_fourier.almond.mcmc import schedules
+from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.mcmc.kernels import MALA, Kernel
 from numpyro_fourier.almond.model.arguments import Call, Model, bind, whole
 from numpyro_fourier.almond.model.compilation import jitted
 from numpyro_fourier.almond.model.description import describe
 from numpyro_fourier.almond.model.sites import Params
-from numpyro_fourier.almond.report import assessment, sampling, values
-from numpyro_fourier.almond.report.analysis import PRECISE
-from numpyro_fourier.almond.report.assessment import warn
-from numpyro_fourier.almond.report.draws import Chains, Mixing, Rng
-from numpyro_fourier.almond.report.fitted import ALMONDFit
-from numpyro_fourier.almond.report.labels import Labels
-from numpyro_fourier.almond.report.likelihood import MarginalLikelihood, height
-from numpyro_fourier.almond.report.maximum import maximise
-from numpyro_fourier.almond.report.summary import Summary
+from numpyro_fourier.almond.optim import loop
+from numpyro_fourier.almond.optim.analysis import PRECISE
+from numpyro_fourier.almond.optim.maximum import maximise
+from numpyro_fourier.almond.optim.step import Settings
+from numpyro_fourier.almond.results import assessment, sampling, values
+from numpyro_fourier.almond.results.assessment import warn
+from numpyro_fourier.almond.results.fitted import ALMONDFit
+from numpyro_fourier.almond.results.labels import Labels
+from numpyro_fourier.almond.results.summary import Summary
+from numpyro_fourier.almond.state import resume, sharding, start, storage
+from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState, as_dtype, state_of
+from numpyro_fourier.almond.state.warm_start import WarmStart, warm_start
 
 
 class ALMOND:

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_fourier.almond.fit.state import ALMONDRunResult
 from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.state.state import ALMONDRunResult
 from numpyro_fourier.plots.canvas import BLUE, VERMILION, plain, pyplot
 
 _MAX_PARAM_PANELS = 9

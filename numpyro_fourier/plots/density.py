@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_fourier.almond.report.fitted import ALMONDFit
+from numpyro_fourier.almond.results.fitted import ALMONDFit
 from numpyro_fourier.density import bases
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.fits.inputs import as_vector

@@ -16,8 +16,8 @@ else:
 
 def main():
     import numpyro_fourier as nf
-    from numpyro_fourier.almond.fit.resume import on_device
-    from numpyro_fourier.almond.fit.step import advance
+    from numpyro_fourier.almond.optim.step import advance
+    from numpyro_fourier.almond.state.resume import on_device
     from tests.almond.models import fit, normal_means, normal_means_data
 
     x = normal_means_data(400).astype("float32")

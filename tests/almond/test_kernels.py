@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import numpyro_fourier as nf
-from numpyro_fourier.almond.fit import preconditioners
-from numpyro_fourier.almond.fit.kernels import Particles, colour
+from numpyro_fourier.almond.mcmc import preconditioners
+from numpyro_fourier.almond.mcmc.kernels import Particles, colour
 from numpyro_fourier.almond.model.sparsity import Pattern
 from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
 

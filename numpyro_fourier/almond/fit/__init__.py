@@ -1,1 +1,0 @@
-"""Fitting: the chains, the steps of the params, and the state that holds both."""

@@ -1,0 +1,1 @@
+"""The marginal likelihood, and each way to compute it."""

@@ -1,0 +1,1 @@
+"""The marginal likelihood and its derivatives from Markov chains."""

@@ -1,0 +1,1 @@
+"""Langevin chains: kernels, their tuning, and preconditioners."""

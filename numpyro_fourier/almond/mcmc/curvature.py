@@ -1,0 +1,95 @@
+"""Second derivatives of the log joint, for the chains and for the params' steps."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_fourier.almond.backend import Array, namespace
+from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.mcmc.preconditioners import has_matrix, matrix_shape, times
+
+_PLENTY = 100_000  # numbers in one chain, whose own average is then good enough
+_PRODUCT_WORK = 2e7  # numbers to differentiate for one sparse Hessian, over all chains
+_HOST_NUMBERS = 2**22  # held at once on the host
+
+
+class Hessian(NamedTuple):
+    """Blocks of the Hessian in p directions and each unit's d latents, averaged over chains."""
+
+    precision: Array  # negated, in the form of `matrix_shape`
+    cross: Array  # (p, units, d)
+    information: Array  # (p, params), negated and weighted
+    fisher: Array  # (p,), the sum over terms of their squared derivatives
+
+
+def chains_needed(joint: Joint, z: Array) -> Array:
+    """The chains to measure on. Hessians are costly, and far less noisy than slopes."""
+    return z[: 1 if joint.programs.rows is not None or joint.size > _PLENTY else 4]
+
+
+def _mean_derivative(joint: Joint, theta: Array, z: Array, dtheta: Array, dz: Array) -> tuple:
+    def mean(dtheta: Array, dz: Array) -> tuple:
+        return tuple(x.mean(1) for x in joint.derivative(theta, z, dtheta, dz)[1:])
+
+    if isinstance(z, jax.Array):
+        return mean(dtheta, dz)
+    group = max(1, _HOST_NUMBERS // max(1, z.size))
+    found = [mean(dtheta[k : k + group], dz[k : k + group]) for k in range(0, len(dz), group)]
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+
+def sparse_precision(joint: Joint, theta: Array, z: Array, weights: Array) -> Array:
+    pattern, xp = joint.structure.pattern, namespace(z)
+    assert pattern is not None
+    if not has_matrix(joint.structure):
+        return xp.zeros(pattern.rows.shape)
+    dz = pattern.directions.reshape(-1, *z.shape[1:]).astype(z.dtype)
+    count = int(np.clip(_PRODUCT_WORK / (len(dz) * joint.size), 1, len(z)))
+
+    def at(z: Array) -> Array:
+        return -joint.products(theta, z, dz, weights).reshape(-1)[pattern.sources]
+
+    # One point alone is best placed in the middle.
+    points = z[:count] if count > 1 else z.mean(0, keepdims=True)
+    return (jax.lax.map(at, points) if xp is not np else np.array([*map(at, points)])).mean(0)
+
+
+def measure(
+    joint: Joint, theta: Array, z: Array, directions: Array, weights: Array, known: Array = None
+) -> Hessian:
+    """The Hessian at chains ``z``, along rows of ``directions`` in the leading params.
+
+    Units are independent, so one Hessian-vector product gives a column of every unit's block.
+    A sparse precision, which costs far more than the rest, may be ``known`` already.
+    """
+    xp, structure, (_, count, dim), p = namespace(z), joint.structure, z.shape, len(directions)
+    columns = dim if count and structure.pattern is None and has_matrix(structure) else 0
+    rows = max(1, p + columns)
+    dtheta = xp.concatenate([directions, xp.zeros((rows - p, directions.shape[1]))])
+    dz = xp.eye(rows, dim, -p)[:, None] * bool(columns)
+    precision = xp.zeros((count, *matrix_shape(structure)[1:]))
+    if structure.pattern is not None:
+        precision = sparse_precision(joint, theta, z, weights) if known is None else known
+        if not p:
+            return Hessian(precision, xp.zeros((0, count, dim)), directions, xp.zeros(0))
+    slopes, scores, fisher = _mean_derivative(joint, theta, chains_needed(joint, z), dtheta, dz)
+    if columns:
+        precision = -xp.moveaxis(slopes[p:], 0, -1).reshape(precision.shape)
+    usable = structure.smooth and has_matrix(structure)
+    cross = slopes[:p] if usable else xp.zeros_like(slopes[:p])
+    return Hessian(precision, cross, -scores[:p], fisher[:p] / joint.subsampling)
+
+
+def shift_terms(
+    joint: Joint, hessian: Hessian, shift: Array, weights: Array
+) -> tuple[Array, Array]:
+    """The matrices G and P by which moving the latents with the params changes the information.
+
+    With the latents moved by ``shift`` it becomes ``information - G - G' + P``. That bounds the
+    observed information from above for any shift, and is least for the right one.
+    """
+    shape = (len(shift), shift.shape[1] * shift.shape[2])
+    heavy = (shift * weights[:, None]).reshape(shape)
+    paid = times(joint.structure.pattern, hessian.precision, shift) if shift.size else shift
+    return heavy @ hessian.cross.reshape(shape).T, heavy @ paid.reshape(shape).T

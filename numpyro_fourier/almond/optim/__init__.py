@@ -1,0 +1,1 @@
+"""Moving the params, and judging where they end."""

@@ -1,0 +1,211 @@
+"""What derivatives cannot show: whether the likelihood really falls away from the estimates."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.backend import epsilon
+from numpyro_fourier.almond.marginal.langevin.likelihood import Height, height_at
+from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.optim.analysis import Analysis
+
+_DRAWS = 8
+_LEVEL = 0.25  # nats lost at three standard errors, in place of 4.5, that count as none
+_FAR_SHORT = 1.0  # nats gained at three standard errors, which show that a fit is unfinished
+_CLIFF = 25.0  # nats lost at one standard error, in place of 0.5, that mean a curved ridge
+_HIGHER = 0.01  # nats by which another point must win, beyond the noise
+_STRIDE, _STRIDES = 1.5, 64  # in a logarithm or logit, enough to return from e^-80
+_MAX_WALKS, _DOUBLINGS = 4, 3
+_ENORMOUS = 1e10  # times the estimate, beyond which a param counts as infinite
+
+
+class Surroundings(NamedTuple):
+    analysis: Analysis  # with any curved ridge counted as singular
+    infinite: np.ndarray  # the reported coordinates that run off
+    higher: Height | None = None
+    trapped: int | None = None  # the coordinate whose boundary was left to get there
+
+
+def least_gains(analysis: Analysis, x: np.ndarray) -> np.ndarray:
+    """For each row of steps, a lower bound on the gain, by Jensen's inequality and a shift."""
+    joint, theta, z = analysis.chains[:3]
+    moving, z = analysis.information.moving, z[: 1 if joint.size > 1e5 else _DRAWS]
+    along, here = x @ (moving.axes * moving.scale[:, None] ** 2), joint.evaluate(theta, z).total
+    found, at_once = np.zeros(len(x)), max(1, joint.programs.capacity // len(z))
+    for rows in (slice(k, k + at_once) for k in range(0, len(x), at_once)):
+        at = analysis.theta_at(x[rows]).repeat(len(z), 0)
+        shifted = z + np.tensordot(along[rows], moving.shift, 1)[:, None]
+        totals = joint.evaluate(at, np.concatenate(shifted)).total
+        found[rows] = (totals.reshape(-1, len(z)) - here).mean(1)
+    return np.nan_to_num(found, nan=-np.inf, posinf=-np.inf)
+
+
+def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
+    """The unbounded coordinates, and for each a step of one standard error that the rest follow."""
+    chosen = np.flatnonzero(~analysis.directions.bounded)
+    scale = analysis.information.moving.scale
+    block = (analysis.information.matrix.mean(0) / np.outer(scale, scale))[np.ix_(chosen, chosen)]
+    values, vectors = np.linalg.eigh(block)
+    covariance = vectors / np.maximum(abs(values), epsilon() ** 0.75) @ vectors.T
+    steps = covariance / np.sqrt(covariance.diagonal())[:, None]
+    return chosen, steps @ np.eye(len(scale))[chosen] / scale
+
+
+def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
+    """Coordinates along which the likelihood falls on one side, and never on the other."""
+    found = np.zeros(analysis.directions.reported, bool)
+    chosen, steps = _profiles(analysis)
+
+    def is_level(step: np.ndarray, level: float) -> bool:
+        if least_gains(analysis, step[None])[0] > -level:
+            return True
+        there = height_at(here.chains, analysis.theta_at(step), rng, 0.05)
+        return level >= _LEVEL and there.gain_over(here)[0] > -level
+
+    def passes_a_peak(step: np.ndarray) -> bool:
+        """As from a fit that stopped far short of an ordinary maximum."""
+        near = height_at(here.chains, analysis.theta_at(step), rng, 0.3)
+        if not _is_higher(near, here, _FAR_SHORT):
+            return False
+        far = height_at(near.chains, analysis.theta_at(8 * step), rng, 0.3)
+        return sum(far.gain_over(near)) < -_FAR_SHORT
+
+    # Far out, standard errors are so huge that whole ones would overflow.
+    for distance in (3.0, 3e-2, 3e-4):
+        up, down = (least_gains(analysis, sign * distance * steps) for sign in (1, -1))
+        level = _LEVEL * (distance / 3) ** 2
+        likely = (np.maximum(up, down) > -8 * level) & (np.minimum(up, down) < -10)
+        for k in np.flatnonzero(likely & ~found[chosen]):
+            step = distance * steps[k] * (1 if up[k] > down[k] else -1)
+            level_twice = is_level(step, level) and is_level(2 * step, 4 * level)
+            found[chosen[k]] = level_twice and not passes_a_peak(step)
+        left = np.minimum(up, down) < -1e3
+        chosen, steps = chosen[left], steps[left]
+    return found
+
+
+def _without_ridges(analysis: Analysis, here: Height, rng: Rng) -> Analysis:
+    """Near a curved ridge, such as that of a product of params, the information is small, not 0."""
+    while analysis.solution.least < 0.01:
+        chosen, steps = _profiles(analysis)
+        steps = steps[~analysis.solution.singular[chosen]]
+        bound = np.maximum(least_gains(analysis, steps), least_gains(analysis, -steps))
+        if not (bound < -_CLIFF).any():
+            break
+        ends = analysis.theta_at(np.outer([1, -1], steps[bound.argmin()]))
+        if any(height_at(here.chains, x, rng, 1.0).gain_over(here)[0] > -_CLIFF for x in ends):
+            break
+        analysis = analysis.solved(floor=2 * analysis.solution.least)
+    return analysis
+
+
+def _is_higher(there: Height, here: Height, margin: float) -> bool:
+    gain, noise = there.gain_over(here)
+    return gain > margin + noise
+
+
+def _further(here: Height, there: Height, rng: Rng) -> Height:
+    """Double a step that has gained, for as long as that gains too."""
+    for _ in range(_DOUBLINGS):
+        beyond = height_at(there.chains, 2 * there.chains.theta - here.chains.theta, rng, 0.1)
+        if not _is_higher(beyond, there, _HIGHER):
+            break
+        there = beyond
+    return there
+
+
+def _walk(here: Height, direction: np.ndarray, rng: Rng) -> tuple[Height, bool]:
+    """The highest point along a line, and whether the likelihood falls beyond it."""
+    best = there = here
+    theta, stride = here.chains.theta, _STRIDE / 3
+    for _ in range(_STRIDES):
+        theta = theta + stride * direction
+        there = height_at(there.chains, theta, rng, 0.01 if best is here else 0.3)
+        best = there if _is_higher(there, best, _HIGHER) else best
+        gain, noise = there.gain_over(best)
+        if gain < -1 - noise:
+            return best, True
+        # Short strides where the likelihood begins to change, so as not to step over a low peak.
+        stride = _STRIDE if abs(gain) < _HIGHER / 5 + noise or best is there else _STRIDE / 3
+        if has_run_off(here, theta, direction):
+            break
+    return best, False
+
+
+def has_run_off(here: Height, theta: np.ndarray, direction: np.ndarray, unit: float = 0.0) -> bool:
+    """Whether a walk has gone as far as makes any difference. An unbounded one has a ``unit``."""
+    if unit:
+        return bool((theta - here.chains.theta) @ direction > _ENORMOUS**0.5 * unit)
+    space = here.chains.joint.programs.space
+    values, slopes = space.entries(np.array([here.chains.theta, theta]), direction)
+    size, (first, last) = abs(values[0][slopes[0] != 0]).max(initial=0.0), abs(slopes).max(1)
+    return bool(last > _ENORMOUS * max(size, 1.0) or last < first / _ENORMOUS**0.5)
+
+
+def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
+    """Params that run off together, as a slope and a scale do when the latents decide each row."""
+    joint, theta = analysis.chains[:2]
+    solution, (basis, bounded, _) = analysis.solution, analysis.directions
+    count, space = len(bounded), joint.programs.space
+    # The likelihood is flat in a scale that is huge, as well as in one that is near zero.
+    vanished = solution.boundary & (theta @ basis[:, :count] < 0)
+    vague = bounded & (solution.covariance.diagonal()[:count] > 0.25)
+    loose = solution.singular | vague | (solution.boundary & ~vanished)
+    discrete = all(site.counted for site in joint.sites.samples if site.kind == "observed")
+    if not (discrete and any(site.counted for site in joint.sites.samples)):
+        return np.zeros(count, bool)
+    if here.likelihood.value > -_LEVEL:  # every row is fitted perfectly
+        return ~bounded if not bounded.all() else bounded
+    if not (loose & bounded).any():
+        return np.zeros(count, bool)
+    # A scale's slope grows with it, and that of a probability or a correlation does not.
+    slopes = abs(space.entries(theta + 20 * basis.T[:count], basis.T[:count])[1]).max(1)
+    scales = bounded & (slopes > 1) & ~vanished
+    for chosen in (
+        (loose & (scales | ~bounded), scales | ~bounded) if (loose & scales).any() else ()
+    ):
+
+        def gain(factor: float, chosen: np.ndarray = chosen) -> tuple[float, float]:
+            x = np.where(bounded, np.log(factor), (factor - 1) * (theta @ basis[:, :count]))
+            return height_at(
+                here.chains, theta + basis[:, :count] @ (x * chosen), rng, 0.05
+            ).gain_over(here)
+
+        if sum(gain(5.0)) > -_HIGHER and any(sum(gain(x)) < -1 for x in (0.1, 1e-3, 1e-6)):
+            return chosen
+    return np.zeros(count, bool)
+
+
+def explore(analysis: Analysis, here: Height, rng: Rng, climb: bool = True) -> Surroundings:
+    """Look for params that run off, and unless told not to ``climb``, for a higher point."""
+    if not analysis.directions.basis.size:
+        return Surroundings(analysis, np.zeros(0, bool))
+    infinite = _separated(analysis, here, rng) | _scaled_up(analysis, here, rng)
+    if infinite.any():
+        return Surroundings(analysis, infinite)
+    analysis = _without_ridges(analysis, here, rng)
+    if not climb:
+        return Surroundings(analysis, infinite)
+    solution, directions = analysis.solution, analysis.directions
+    # A network can always fit a little more of the noise.
+    for step in solution.suspects[: 0 if directions.projected else _MAX_WALKS]:
+        for multiple in (1.0, -1.0, 0.25, -0.25):
+            there = height_at(here.chains, analysis.theta_at(multiple * step), rng, 0.02)
+            if _is_higher(there, here, 5 * _HIGHER):
+                return Surroundings(analysis, infinite, _further(here, there, rng))
+
+    # Near zero a scale's gradient vanishes whether or not zero is best, so look further out.
+    space, theta = analysis.chains.joint.programs.space, analysis.chains.theta
+    for j in np.flatnonzero(solution.boundary)[:_MAX_WALKS]:
+        direction = directions.basis[:, j]
+        slopes = abs(space.entries(theta + np.outer([1, -1], direction), direction)[1]).max(1)
+        # Inwards is where the param changes faster, unless it is huge and at its other end.
+        inwards = direction * (
+            1 if slopes[0] > slopes[1] or slopes[0] == 0 > theta @ direction else -1
+        )
+        best, falls = _walk(here, inwards, rng)
+        if not falls and _walk(here, -inwards, rng)[1]:
+            infinite[j] = True
+        elif best is not here:
+            return Surroundings(analysis, infinite, best, int(j))
+    return Surroundings(analysis, infinite)

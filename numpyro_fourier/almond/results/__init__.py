@@ -1,0 +1,1 @@
+"""The summary, the fit object, and what follows a fit."""

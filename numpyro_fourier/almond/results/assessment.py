@@ -1,0 +1,135 @@
+"""The steps from chains to a summary, for a fit and for params that a user hands in."""
+
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal.langevin.information import score_squares
+from numpyro_fourier.almond.marginal.langevin.likelihood import height, is_coupled
+from numpyro_fourier.almond.mcmc import draws, positions
+from numpyro_fourier.almond.mcmc.chains import new_tuning
+from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.model.arguments import Call
+from numpyro_fourier.almond.model.description import describe
+from numpyro_fourier.almond.model.sites import Params
+from numpyro_fourier.almond.optim import verdict
+from numpyro_fourier.almond.optim.analysis import PRECISE, Analysis, analyse, check_size
+from numpyro_fourier.almond.optim.maximum import Maximum, num_chains
+from numpyro_fourier.almond.optim.surroundings import explore
+from numpyro_fourier.almond.results import datasets
+from numpyro_fourier.almond.results.estimates import Entries, as_params, entries_of
+from numpyro_fourier.almond.results.labels import Labels
+from numpyro_fourier.almond.results.summary import Summary, entry_covariance, summarise
+from numpyro_fourier.almond.state import resume, sharding, start
+from numpyro_fourier.almond.state.state import ALMONDState, ConvergenceWarning
+
+_PACKAGE = str(Path(__file__).parents[2])
+_NO_LABELS = Labels({}, {})
+
+
+def warn(*messages: str | None) -> None:
+    """Warn at the user's own line, however deep in the package this is."""
+    frames = reversed(traceback.extract_stack())
+    level = next(k for k, frame in enumerate(frames, 1) if not frame.filename.startswith(_PACKAGE))
+    for message in filter(None, messages):
+        warnings.warn(message, ConvergenceWarning, stacklevel=level)
+
+
+def chains_at(
+    call: Call,
+    params: Params,
+    init_state: ALMONDState | None,
+    count: int | None,
+    rng: Rng,
+    fitted: ALMONDState | None,
+    precise: bool = False,
+) -> tuple[Chains, Mixing]:
+    """Warm chains for any data. ``precise`` asks for enough to estimate totals and their errors."""
+    call, given = sharding.local(call), None
+    if missing := [site.name for site in describe(call).params if site.name not in params]:
+        raise ValueError(f"`params` lacks {missing}. Pass a value for every param of the model.")
+    programs, theta = start.read_params(call, rng, params, "params", on_boundary=True)
+    joint = start.examine(programs, theta)
+    if fitted is not None and len(fitted.strengths) == len(programs.strengths):
+        joint = joint.with_programs(strengths=np.asarray(sharding.local(fitted.strengths), float))
+    if init_state is not None:
+        start.check_fits(init_state, joint.sites, "`init_state`", latents_only=True)
+        state = resume.to_host(init_state)
+        given = state.structure.packing.unpack(state.position)
+    count = count or start.default_chains(joint, theta, precise)
+    z = positions.start_chains(joint, theta, rng, num_chains(joint, count), given)
+    chains, mixing = draws.mixed(draws.started(joint, theta, z, rng), rng)
+    return (chains if precise else chains.copies(count)), mixing
+
+
+def check_request(joint: Joint, state: ALMONDState, robust: bool, labels: Labels) -> None:
+    """Refuse before a fit what would fail after it."""
+    if message := start.too_dense(joint):
+        raise ValueError(message)
+    check_size(int((state.free & ~state.space.marks(lambda site: site.nuisance)).sum()))
+    if robust and is_coupled(joint):
+        raise ValueError(
+            "Sandwich errors need independent units, and this model's latents are all coupled. "
+            "Drop robust=True, and use fit.bootstrap or fit.profile_interval."
+        )
+    if labels.coords or labels.dims:
+        chains = Chains(joint, state.theta, state.position, new_tuning(joint.structure, 0))
+        labels.check(datasets.variables(chains, None)[1])
+
+
+def covariance(analysis: Analysis, robust: bool) -> np.ndarray:
+    found = analysis.solution.covariance
+    if not (robust and found.size):
+        return found
+    return (
+        found
+        @ score_squares(analysis.chains, analysis.directions.basis, analysis.information)
+        @ found
+    )
+
+
+def judged(
+    maximum: Maximum,
+    entries: Entries,
+    covariance: np.ndarray,
+    state: ALMONDState,
+    faults: list[str],
+) -> Summary:
+    found, messages = summarise(*maximum, entries, covariance, state, faults)
+    warn(*messages)
+    return found
+
+
+def standard_errors(chains: Chains, effort: float, rng: Rng) -> Params:
+    analysis = analyse(
+        chains, np.ones(len(chains.theta), bool), rng, PRECISE._replace(effort=effort)
+    )
+    found = explore(analysis, height(chains, rng, 0.1), rng, climb=False)
+    entries = entries_of(analysis, chains.theta, _NO_LABELS)
+    matrix = entry_covariance(found, entries, found.analysis.solution.covariance)[0]
+    warn(
+        verdict.runs_off(found, entries),
+        *verdict.caveats(found, entries),
+        *verdict.notes(found, entries),
+    )
+    return as_params(chains.joint.programs.space, entries, np.sqrt(matrix.diagonal()))
+
+
+def summary(chains: Chains, mixing: Mixing, state: ALMONDState, effort: float, rng: Rng) -> Summary:
+    free = state.free if len(state.free) == len(chains.theta) else np.ones(len(chains.theta), bool)
+    analysis = analyse(chains, free, rng, PRECISE._replace(effort=effort))
+    here = height(chains, rng)
+    found, faults = explore(analysis, here, rng), []
+    own = resume.is_own(chains.joint.programs.call, state)
+    if own and chains.joint.packing.num_units < len(state.tuning.visits):
+        faults.append(
+            "At the estimates, latents are coupled that were independent at the start. Fit again "
+            "with init_params=result.params."
+        )
+    entries = entries_of(analysis, chains.theta, _NO_LABELS)
+    return judged(
+        Maximum(found, here, mixing), entries, found.analysis.solution.covariance, state, faults
+    )

@@ -1,0 +1,356 @@
+"""The object that ``ALMOND.fit`` returns."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import special
+
+from numpyro_fourier.almond import backend
+from numpyro_fourier.almond.model.arguments import bind, whole
+from numpyro_fourier.almond.model.compilation import to_model
+from numpyro_fourier.almond.model.description import describe, initial
+from numpyro_fourier.almond.model.programs import Programs
+from numpyro_fourier.almond.model.sites import Params
+from numpyro_fourier.almond.optim import smoothness
+from numpyro_fourier.almond.optim.maximum import Maximum
+from numpyro_fourier.almond.optim.step import Settings
+from numpyro_fourier.almond.results import assessment, datasets, densities, refits, sampling, values
+from numpyro_fourier.almond.results.estimates import entries_of, intervals, normal_quantile
+from numpyro_fourier.almond.results.labels import Labels
+from numpyro_fourier.almond.results.profile import profile_end
+from numpyro_fourier.almond.state.state import ALMONDRunResult, ConvergenceWarning
+from numpyro_fourier.columns import as_numpy
+
+_EXPORTED_CHAINS = 4
+_SLOPE_STEP = 0.02  # standard errors, over which a derived quantity is as good as linear
+
+
+class Derived(NamedTuple):
+    """A function of the params, with its delta-method error and its interval."""
+
+    estimate: np.ndarray
+    standard_error: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+def _follows_fit(method: Callable) -> Callable:
+    """Run a method in the fit's precision, after warning of a fit that has not converged."""
+
+    @functools.wraps(method)
+    def wrapped(self: "ALMONDFit", /, *args: Any, **kwargs: Any) -> Any:
+        self._warn_if_unfinished(method.__name__)
+        with backend.on_host(self._double):
+            return method(self, *args, **kwargs)
+
+    return wrapped
+
+
+class ALMONDFit:
+    """A fitted model, with its data and its chains. :meth:`ALMOND.fit` makes one.
+
+    Attributes:
+        params: The estimates by name, in constrained space, as float64 NumPy arrays.
+        converged: As ``summary.converged``.
+        summary: The :class:`Summary`, which is also what printing the fit shows.
+        result: An :class:`ALMONDRunResult`, whose ``state`` can be saved or resumed.
+    """
+
+    def __init__(
+        self,
+        result: ALMONDRunResult,
+        maximum: Maximum,
+        settings: Settings,
+        robust: bool,
+        labels: Labels,
+    ) -> None:
+        self._here, self._analysis = maximum.here, maximum.surroundings.analysis
+        self._chains, self._programs = maximum.here.chains, maximum.here.chains.joint.programs
+        self._entries = entries_of(self._analysis, self._chains.theta, labels)
+        self._covariance = assessment.covariance(self._analysis, robust)
+        self._settings, self._labels, self._double = settings, labels, backend.is_double()
+        self.summary = assessment.judged(maximum, self._entries, self._covariance, result.state, [])
+        self.result, self.params, self.converged = result, result.params, self.summary.converged
+
+    def __repr__(self) -> str:
+        return repr(self.summary)
+
+    def _warn_if_unfinished(self, what: str) -> None:
+        if not self.converged:
+            message = (
+                f"The fit has not converged, so {what} cannot be trusted. Print the fit to see why."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def _root(self) -> np.ndarray:
+        """Of the covariance, with a warning of any params that it leaves out."""
+        solution = self._analysis.solution
+        causes = {
+            "at a boundary, where only profile_interval applies": solution.boundary,
+            "not identified, since the information is singular": solution.singular
+            & (not solution.absorbed),
+        }
+        for cause, coordinates in causes.items():
+            if coordinates.any():
+                warnings.warn(
+                    f"The uncertainty in {self._entries.listed(coordinates)} is left out: that is "
+                    f"{cause}.",
+                    ConvergenceWarning,
+                    stacklevel=4,
+                )
+        return sampling.root_of(self._covariance)
+
+    def _theta_at(self, steps: np.ndarray) -> np.ndarray:
+        return self._chains.theta + steps @ self._analysis.directions.basis.T
+
+    def to_frame(self) -> Any:
+        """A pandas table with the columns estimate, std_error, lower, upper, z and p_value.
+
+        The interval is Wald's, at 95%. The two-sided test is of zero, so says little of a scale.
+        """
+        import pandas
+
+        summary = self.summary
+        z = summary.estimates / summary.standard_errors
+        columns = (
+            summary.estimates,
+            summary.standard_errors,
+            *summary.intervals.T,
+            z,
+            2 * special.ndtr(-abs(z)),
+        )
+        names = ("estimate", "std_error", "lower", "upper", "z", "p_value")
+        return pandas.DataFrame(dict(zip(names, columns, strict=True)), index=summary.names)
+
+    @functools.cached_property
+    def smoothness(self) -> dict[str, float]:
+        """The smoothness of each ``fourier_param``, by name, as chosen or as given."""
+        with backend.on_host(self._double):
+            given = initial(self._programs.call, self._programs.seed).smoothness
+        pairs = zip(self._programs.sites.samples, self._programs.strengths, strict=True)
+        return {site.series.name: float(x * given[site.name]) for site, x in pairs if site.series}
+
+    @_follows_fit
+    def sample_params(self, rng_key: jax.Array, num_samples: int = 1000) -> Params:
+        """Draws of every param, from a normal approximation in unconstrained space."""
+        root, rng = self._root(), backend.generator(rng_key)
+        noise = rng.standard_normal((whole(num_samples, "num_samples"), len(root)))
+        return self._programs.space.params(self._theta_at(noise @ root.T))
+
+    @_follows_fit
+    def derived(self, fn: Callable[[Params], Any], prob: float = 0.95) -> Derived:
+        """The estimate, standard error and interval of ``fn(params)``, a number or an array."""
+        root, space = self._root(), self._programs.space
+        traced = jax.jit(lambda params: jax.lax.map(fn, params))
+
+        def evaluate(steps: np.ndarray) -> np.ndarray:
+            rows = jax.tree.map(to_model, space.params(self._theta_at(steps)))
+            try:
+                found = traced(rows)
+            except jax.errors.JAXTypeError:  # written in NumPy
+                found = [fn(jax.tree.map(lambda x, k=k: x[k], rows)) for k in range(len(steps))]
+            return np.asarray(found, float)
+
+        # Every call has one number of rows, so that `fn` compiles once.
+        steps = _SLOPE_STEP * np.concatenate([np.zeros((1, len(root))), root.T, -root.T])
+        found = evaluate(steps)
+        shape, found = found.shape[1:], found.reshape(len(steps), -1)
+        slopes = np.subtract(*np.split(found[1:], 2)).T / (2 * _SLOPE_STEP)
+
+        def along(x: np.ndarray) -> np.ndarray:
+            padded = np.resize(x @ root.T, (-(-len(x) // len(steps)), *steps.shape))
+            return np.concatenate([*map(evaluate, padded)])[: len(x)].reshape(len(x), -1)
+
+        ends = intervals(along, found[0], slopes, np.eye(len(root)), prob)
+        return Derived(
+            *(x.reshape(shape)[()] for x in (found[0], np.linalg.norm(slopes, axis=1), *ends.T))
+        )
+
+    @_follows_fit
+    def profile_interval(
+        self, name: str, index: Any = (), prob: float = 0.95
+    ) -> tuple[float, float]:
+        """The profile-likelihood interval of one element of a param. It may end at a boundary.
+
+        Args:
+            name: The param.
+            index: The element's position, as an integer or a tuple.
+            prob: The coverage.
+        """
+        entries, space, level = self._entries, self._programs.space, normal_quantile(prob)
+        if name not in entries.sites:
+            raise ValueError(
+                f"'{name}' is not one of the params {sorted(set(map(str, entries.sites)))}."
+            )
+        shape, rows = np.shape(self.params[name]), np.flatnonzero(entries.sites == name)
+        if np.size(index) != len(shape):
+            raise ValueError(f"Param '{name}' has shape {shape}. Give the `index` of one element.")
+        entry = rows.reshape(shape)[tuple(np.atleast_1d(index))]
+        if entries.reads[entry].sum() != 1:
+            raise ValueError(
+                f"{entries.names[entry]} is fixed, or its constraint ties it to several others, so "
+                "it has no profile of its own. Declare it as a param by itself, or use derived."
+            )
+        j, rng = int(entries.reads[entry].argmax()), np.random.default_rng(self.result.state.key)
+        ends = np.array(
+            [profile_end(self._analysis, self._here, j, x, level, rng) for x in (-1, 1)]
+        )
+        # An infinite coordinate is at its constraint's own limit.
+        found = space.entries(np.clip(ends, -1e300, 1e300))[0][:, entries.places[entry]]
+        found = np.where(
+            abs(found) >= 1e300, np.sign(found) * np.inf, found * (abs(found) > 1e-300)
+        )
+        return tuple(map(float, found[::-1] if found[0] > found[1] else found))  # type: ignore[return-value]
+
+    def _collect(
+        self, rng_key: Any, chains: int, count: int, uncertain: bool, everything: bool
+    ) -> dict:
+        """Groups of draws by chain and draw, with the params in the posterior."""
+        rng, start = backend.generator(rng_key), self._chains.copies(chains)
+        source = sampling.conditional(start, rng)
+        if uncertain:
+            source = sampling.joint_draws(self._analysis, start, self._root(), rng)
+        groups, theta, mixing = values.collect(
+            start, source, count, rng, everything, with_params=True
+        )
+        if mixing.complaint:
+            warnings.warn(mixing.complaint, ConvergenceWarning, stacklevel=4)
+        return {**groups, "theta": theta}
+
+    def _draws(self, rng_key: Any, num_samples: int, uncertain: bool) -> tuple[np.ndarray, Params]:
+        count = whole(num_samples, "num_samples")
+        chains = min(count, max(len(self._chains.position), self._programs.width))
+        found = self._collect(rng_key, chains, math.ceil(count / chains), uncertain, False)
+
+        def merged(x: np.ndarray) -> np.ndarray:
+            return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
+
+        return jax.tree.map(merged, (found["theta"], found["posterior"]))
+
+    @_follows_fit
+    def sample_posterior(
+        self, rng_key: jax.Array, num_samples: int = 1000, param_uncertainty: bool = True
+    ) -> Params:
+        """Joint draws of the params and of the latent and deterministic sites.
+
+        Each draw takes its params as :meth:`sample_params` does, and its latents from their
+        posterior given those. With ``param_uncertainty=False`` the params stay at the estimates.
+        """
+        theta, sites = self._draws(rng_key, num_samples, param_uncertainty)
+        return {**self._programs.space.params(theta), **sites}
+
+    @_follows_fit
+    def predict(
+        self,
+        rng_key: jax.Array,
+        *args: Any,
+        redraw: Collection[str] = (),
+        num_samples: int = 1000,
+        **kwargs: Any,
+    ) -> Params:
+        """Simulate the observed and deterministic sites for other arguments of the model.
+
+        Args:
+            rng_key: A JAX random key.
+            *args: The model's arguments. The observed data may be None.
+            redraw: Latent sites to draw afresh from their prior, as for new groups. The others keep
+                their posterior draws. The params' uncertainty is included either way.
+            num_samples: How many draws.
+            **kwargs: The model's keyword arguments.
+        """
+        old, redraw = self._programs, [redraw] if isinstance(redraw, str) else list(redraw)
+        latents = {site.name: site for site in old.sites.latents + old.sites.discrete}
+        if unknown := [name for name in redraw if name not in latents]:
+            raise ValueError(
+                f"`redraw` has '{unknown[0]}', which is not one of the latents {sorted(latents)}."
+            )
+        call = bind(old.call.model, args, kwargs, functools.partial(describe, fitting=False))
+        sites, observed = (
+            describe(call, fitting=False),
+            [s.name for s in old.sites.of_kind("observed")],
+        )
+        kept = [site for site in sites.samples if site.name in latents and site.name not in redraw]
+        for site in kept:
+            if site.shape != latents[site.name].shape:
+                raise ValueError(
+                    f"Latent site '{site.name}' has shape {site.shape} for these arguments, but "
+                    f"{latents[site.name].shape} in the fit. For new groups, name it in `redraw`. "
+                    "For known ones, keep its plate at the fitted size and select from it by index."
+                )
+        samples = tuple(
+            s._replace(kind="observed") if s.name in observed else s for s in sites.samples
+        )
+        programs = Programs.of(call, replace(sites, samples=samples), old.space)
+        theta, draws = self._draws(rng_key, num_samples, True)
+        given = {site.name: draws[site.name] for site in kept}
+        values.check_indices(programs, theta, given)
+        return values.simulate(programs, theta, given, backend.generator(rng_key).spawn(1)[0])
+
+    @_follows_fit
+    def bootstrap(
+        self, rng_key: jax.Array, num_replicates: int, *, progress_bar: bool = True
+    ) -> Params:
+        """The params refitted to data simulated from the fit, one row for each replicate.
+
+        A replicate that does not converge has NaN in its row, and a warning counts those.
+        """
+        rng, count = backend.generator(rng_key), whole(num_replicates, "num_replicates")
+        refit = refits.Refit(self._chains, self.result.state, self._settings)
+        rows = [
+            refit(data, rng) for data in refits.simulations(self._chains, count, rng, progress_bar)
+        ]
+        theta = np.array([x.chains.theta if x else self._chains.theta + np.nan for x in rows])
+        refits.warn_of_failures(rows.count(None), count, "Their rows are NaN.")
+        return self._programs.space.params(theta)
+
+    def distribution(self, site: str, params: Params | None = None) -> Any:
+        """The NumPyro distribution at a sample site, without its plates, masks or censoring.
+
+        ``params`` are other values than the estimates, as a function given to :meth:`derived` has.
+        """
+        if params is None:
+            self._warn_if_unfinished("distribution")
+        programs = self._programs
+        if not backend.is_double():
+            programs = jax.tree.map(lambda x: to_model(np.asarray(x)), programs)
+        return densities.distribution(programs, self.params if params is None else params, site)
+
+    @_follows_fit
+    def band(self, site: str, grid: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """Pointwise lower and upper limits for the density at a site, at the values in ``grid``.
+
+        They allow for the uncertainty in the params, and in any smoothness that the fit chose.
+        """
+        points, reach = np.asarray(as_numpy(grid, "grid"), float), normal_quantile(prob)
+        if points.ndim != 1 or np.isnan(points).any():
+            raise ValueError("`grid` must be a vector of values, none of them NaN.")
+        self._root()
+        covariances = [self._covariance, *smoothness.averaged_covariances(self._analysis)]
+        at = (self._programs, self._chains.theta, self._analysis.directions.basis)
+        return densities.band(*at, covariances, site, points, reach)
+
+    @_follows_fit
+    def to_arviz(self, rng_key: jax.Array | None = None, num_samples: int = 250) -> Any:
+        """Joint draws as in :meth:`sample_posterior`, in the form that the installed ArviZ expects.
+
+        The groups are those of :func:`to_arviz`, but the params are in ``posterior``. There are
+        four chains, of ``num_samples`` draws each. ``rng_key=None`` is a fixed key.
+        """
+        key = np.zeros(2, np.uint32) if rng_key is None else rng_key
+        groups = self._collect(key, _EXPORTED_CHAINS, whole(num_samples, "num_samples"), True, True)
+        groups["posterior"] |= datasets.flattened(self._programs.space.params(groups.pop("theta")))
+        pointwise = self._here.likelihood.pointwise
+        groups["observed_data"], known = datasets.variables(self._chains, pointwise)
+        groups["constant_data"] = {} if pointwise is None else {datasets.MARGINAL: pointwise}
+        masked = [site.name for site in self._programs.sites.samples if site.masked]
+        note = (
+            "The params' draws are a normal approximation about their estimates, in unconstrained "
+            "space. Each draw of the latents is from their posterior given that draw of the params."
+        )
+        return datasets.assemble(groups, known, masked, self._labels, params_draws=note)

@@ -1,0 +1,107 @@
+"""Endless draws of the latents: at the estimates, or each at a draw of the params of its own."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.marginal.langevin.grids import Grid, resampled
+from numpyro_fourier.almond.mcmc.chains import sweep
+from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, swept
+from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, rotate
+from numpyro_fourier.almond.mcmc.preconditioners import absolute
+from numpyro_fourier.almond.optim.analysis import Analysis
+
+_SWEEPS = 2  # that correct a draw which has been carried to other params
+_MOVES = 2  # after which few draws are left on the points of a grid
+_RESAMPLED = 64  # draws from a grid at a time, which share its preparation
+
+
+class Draw(NamedTuple):
+    """One row for each chain."""
+
+    theta: np.ndarray
+    position: np.ndarray
+    acceptance: np.ndarray
+
+
+def root_of(covariance: np.ndarray) -> np.ndarray:
+    """A square root that is exactly zero for a coordinate that has no variance."""
+    sd = np.sqrt(covariance.diagonal())
+    return (
+        absolute(covariance, np.where(sd > 0, sd, 1.0), 1) * (sd > 0)[:, None]
+        if sd.size
+        else covariance
+    )
+
+
+def conditional(chains: Chains, rng: Rng) -> Iterator[Draw]:
+    theta = np.broadcast_to(chains.theta, (len(chains.position), len(chains.theta)))
+    for later, acceptance in draws(chains, rng):
+        yield Draw(theta, later.position, acceptance.mean(1))
+
+
+def _corrected(
+    analysis: Analysis, chains: Chains, theta: np.ndarray, x: np.ndarray, rng: Rng
+) -> tuple:
+    """Moves of large units before they are carried, where one Gaussian suits all the params."""
+    moving, joint, tuning = analysis.information.moving, chains.joint, chains.tuning
+
+    def evaluate(z: np.ndarray) -> Particles:
+        found = joint.evaluate(theta, moving.carried(x, z))
+        return Particles(z, found.units, moving.pulled(x, found.slope))
+
+    old, about = (
+        evaluate(chains.position),
+        (chains.gaussian, tuning.centre, np.exp(tuning.log_step)),
+    )
+    for _ in range(_SWEEPS):
+        new, log_ratio = rotate(rng, old, evaluate, *about)
+        accept, rate = metropolis(rng, log_ratio)
+        old = choose(accept, new, old)
+    return moving.carried(x, old.position), rate
+
+
+def _by_quadrature(chains: Chains, grid: Grid, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+    """Independent draws from the grid, which a few moves then spread between its points."""
+    joint, tuning, kernel = chains.joint, chains.tuning, MALA(prior_proposals=False)
+    at_once = -(-_RESAMPLED // len(chains.position))
+    while True:
+        steps = rng.standard_normal((at_once * len(chains.position), root.shape[1])) @ root.T
+        theta, z = chains.theta + steps, resampled(chains, grid, steps, rng)
+        z, acceptance, _ = sweep(
+            joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), _MOVES
+        )
+        yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))
+
+
+def joint_draws(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+    """The params from a normal with this root, and the latents from their posterior given those."""
+    if analysis.grid and not analysis.is_provisional:
+        return _by_quadrature(chains, analysis.grid, analysis.directions.basis @ root, rng)
+    return _by_transport(analysis, chains, root, rng)
+
+
+def _by_transport(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+    moving, basis = analysis.information.moving, analysis.directions.basis
+    source = draws(chains, rng)
+    at_once = max(1, chains.joint.programs.width // len(chains.position))
+    while True:
+        found, rates = zip(*itertools.islice(source, at_once), strict=True)
+        later = chains._replace(position=np.concatenate([x.position for x in found]))
+        acceptance = np.concatenate(rates)
+        steps = rng.standard_normal((len(later.position), len(root))) @ root.T
+        theta, z = chains.theta + steps @ basis.T, later.position
+        x = steps @ (moving.axes * moving.scale[:, None] ** 2)
+        if chains.joint.structure.pattern is not None and x.size:
+            z, acceptance = _corrected(analysis, later, theta, x, rng)
+        elif z.size and x.size:
+            # In two halves, since a whole step of a linear stretch can overshoot through zero.
+            z = moving.carried(x / 2, moving.carried(x / 2, z))
+            usable = np.isfinite(chains.joint.evaluate(theta, z).units)[..., None]
+            there = later._replace(theta=theta, position=np.where(usable, z, later.position))
+            for _ in range(_SWEEPS):
+                there, acceptance = swept(there, rng)
+            z = there.position
+        yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))

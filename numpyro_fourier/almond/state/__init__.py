@@ -1,0 +1,1 @@
+"""A fit's state: starting it, resuming it, files and devices."""
