@@ -1,55 +1,37 @@
-"""The marginal likelihood: an integral for each independent unit, and the terms outside them."""
+"""The marginal likelihood from the chains: the path that serves any model."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal import terms
 from numpyro_fourier.almond.marginal.langevin import bridge, collapsed, importance
 from numpyro_fourier.almond.marginal.langevin.importance import Integral
-from numpyro_fourier.almond.mcmc.draws import Chains, Rng, moved
+from numpyro_fourier.almond.marginal.langevin.information import observe
+from numpyro_fourier.almond.marginal.protocol import (
+    GOAL,
+    Directions,
+    Information,
+    Integration,
+    Marginal,
+    StoppingRule,
+    Value,
+)
+from numpyro_fourier.almond.mcmc import draws
+from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.preconditioners import Blocks
-from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.model.structure import SMALL_UNIT
 
-GOAL = 0.02  # nats of Monte Carlo error
 _WORK = 3e8  # numbers to evaluate before settling for the error reached
 _ROUGH = 0.06  # an error that is worth only a tenth of that work to reduce
 _EFFICIENCY = 0.03  # below which importance weights are too uneven for their variance to show it
 _FEW_DRAWS = 30
-
-
-class MarginalLikelihood(NamedTuple):
-    """The log marginal likelihood, with all constants and without any penalty.
-
-    Attributes:
-        value: The total, in nats.
-        mcse: The Monte Carlo standard error of the total.
-        pointwise: One entry for each independent unit, in the order of its plate, times any
-            frequency weight. Observations that involve no latent follow, so that the entries sum
-            to ``value``. None if the latents are all coupled.
-    """
-
-    value: float
-    mcse: float
-    pointwise: np.ndarray | None
-
-
-class Height(NamedTuple):
-    """The objective at some params: the likelihood, and the penalty that goes with it."""
-
-    chains: Chains
-    likelihood: MarginalLikelihood
-    penalty: float
-    complaint: str | None
-
-    def gain_over(self, other: "Height") -> tuple[float, float]:
-        """The difference in the objective, and three times its error."""
-        gain = self.likelihood.value + self.penalty - other.likelihood.value - other.penalty
-        noise = 3 * math.hypot(self.likelihood.mcse, other.likelihood.mcse)
-        return (gain, noise) if math.isfinite(gain + noise) else (-math.inf, 0.0)
+_BOUND_DRAWS, _PLENTY = 8, 1e5  # draws for a bound, and the numbers in one that suffice alone
+_SHORT = 1e-2  # of the transport's steps, over which a row's term is linear
 
 
 def _integrals(chains: Chains, rng: Rng) -> Iterator[tuple[Integral, int]]:
@@ -68,66 +50,71 @@ def _integrals(chains: Chains, rng: Rng) -> Iterator[tuple[Integral, int]]:
     yield from bridge.integrals(chains, about, centre, rng)
 
 
-def outside_units(joint: Joint, terms: Params) -> np.ndarray:
-    """For rows of terms, those of each observation that involves no latent."""
-    sites = [site for site in joint.sites.samples if site.kind != "penalty"]
-    count = len(next(iter(terms.values()), [0]))
-    shared = set.intersection(*(set(dict(site.plates)) for site in sites)) if sites else set()
-    if shared and not joint.sites.latents:
-        rows, in_time = 0.0, all(site.scanned for site in sites)
-        for site in sites:
-            kept = [axis for name, axis in site.plates if name in shared] + [0] * in_time
-            others = tuple(a + 1 for a in range(len(site.shape)) if a not in kept)
-            rows = rows + terms[site.name].sum(others)
-        return np.reshape(rows, (count, -1))
-    loose = []
-    for site in sites:
-        # Terms that involve a discrete latent are filed under it, and leave a zero behind.
-        apart = joint.packing.units_of(site.name, site.shape) < 0
-        if site.masked or site.kind != "observed" or joint.sites.discrete:
-            apart = apart & (terms[site.name] != 0).any(0)
-        loose.append(terms[site.name][:, apart])
-    return np.concatenate([np.zeros((count, 0)), *loose], axis=1)
+@dataclass(frozen=True, eq=False)
+class Langevin(Marginal):
+    joint: Joint
+    theta: np.ndarray
+    source: Chains
 
+    @classmethod
+    def on(cls, chains: Chains) -> Self:
+        return cls(chains.joint, chains.theta, chains)
 
-def is_coupled(joint: Joint) -> bool:
-    """Whether the likelihood has no independent parts."""
-    sites = [site for site in joint.sites.samples if site.kind != "penalty"]
-    if joint.sites.latents:
-        return joint.packing.num_units == 1 and any(math.prod(s.shape) > 1 for s in sites)
-    shared = set.intersection(*(set(dict(site.plates)) for site in sites)) if sites else set()
-    return bool(joint.sites.discrete) and (not shared or any(site.scanned for site in sites))
+    @property
+    def integration(self) -> Integration:
+        return "langevin"
 
+    @property
+    def position(self) -> np.ndarray:
+        return self.source.position
 
-def height(chains: Chains, rng: Rng, goal: float = GOAL) -> Height:
-    """Estimated to a standard error of ``goal``, or as near as a few seconds' work allows."""
-    joint = chains.joint
-    here = joint.evaluate(chains.theta, chains.position[:1], terms=True)
-    terms, weights = here.terms or {}, here.weights[0]
-    found, mcse, few = Integral(*np.zeros((3, 0))), 0.0, False
-    for found, count in _integrals(chains, rng) if joint.sites.latents else ():
-        mcse, few = math.sqrt(weights**2 @ found.variance), not found.draws.min() >= _FEW_DRAWS
-        work = _WORK * min(1.0, max(0.1, (GOAL / goal) ** 2))
-        spent = 2 * count * joint.cost > work * (4 if few else 0.1 if mcse < _ROUGH else 1)
-        if spent or (mcse < goal and not few) or not np.isfinite(found.value).any():
-            break
-    pointwise = np.hstack([weights * found.value, outside_units(joint, terms)[0]])
-    complaint = None
-    if few:
+    def at(self, theta: np.ndarray, rng: Rng) -> Self:
+        return self.on(draws.moved(self.source, theta, rng))
+
+    def of(self, joint: Joint) -> Self:
+        return self.on(self.source._replace(joint=joint))
+
+    def value(self, rng: Rng, goal: float = GOAL) -> Value:
+        weights, work = self.source.weights, _WORK * min(1.0, max(0.1, (GOAL / goal) ** 2))
+        for found, count in _integrals(self.source, rng):
+            mcse, few = math.sqrt(weights**2 @ found.variance), not found.draws.min() >= _FEW_DRAWS
+            spent = 2 * count * self.joint.cost > work * (4 if few else 0.1 if mcse < _ROUGH else 1)
+            if spent or (mcse < goal and not few) or not np.isfinite(found.value).any():
+                break
         complaint = (
             f"The marginal likelihood rests on only {found.draws.min():.0f} effective draws for "
             "some unit, so it may be too low by more than its mcse. Reparameterise the latents so "
             "that their posterior is nearer to normal."
         )
-    total = MarginalLikelihood(
-        float(pointwise.sum()), mcse, None if is_coupled(joint) else pointwise
-    )
-    penalty = sum(float(terms[site.name].sum()) for site in joint.sites.of_kind("penalty"))
-    return Height(chains, total, penalty, complaint)
+        return terms.total(self, found.value, mcse, complaint if few else None)
 
+    def information(self, directions: Directions, rng: Rng, rule: StoppingRule) -> Information:
+        return observe(self.source, directions.basis, directions.all_bounded, rng, rule)
 
-def height_at(chains: Chains, theta: np.ndarray, rng: Rng, goal: float) -> Height:
-    """As ``height``, at other params. Where the model is not finite it is -inf."""
-    if not np.isfinite(chains.joint.evaluate(theta, chains.position).total).any():
-        return Height(chains, MarginalLikelihood(-math.inf, 0.0, None), 0.0, None)
-    return height(moved(chains, theta, rng), rng, goal)
+    def score_squares(self, basis: np.ndarray, information: Information) -> np.ndarray:
+        moving, scores = information.moving, information.unit_scores
+        assert moving
+        # Two halves of the draws give a square without the bias of their noise.
+        found = (scores[::2].mean(0) * self.source.weights) @ scores[1::2].mean(0).T
+        steps = _SHORT * moving.steps[:, None]
+        loose = terms.loose_scores(self, (basis @ moving.axes).T * steps) / steps
+        return moving.back.T @ ((found + found.T) / 2 + loose @ loose.T) @ moving.back
+
+    def least_gains(
+        self, basis: np.ndarray, information: Information, steps: np.ndarray, rng: Rng
+    ) -> np.ndarray:
+        """By Jensen's inequality, with the latents shifted to follow."""
+        joint, theta, moving = self.joint, self.theta, information.moving
+        assert moving
+        z = self.position[: 1 if joint.size > _PLENTY else _BOUND_DRAWS]
+        along, here = steps @ moving.back.T, joint.evaluate(theta, z).total
+        found, at_once = np.zeros(len(steps)), max(1, joint.programs.capacity // len(z))
+        for rows in (slice(k, k + at_once) for k in range(0, len(steps), at_once)):
+            at = (theta + steps[rows] @ basis.T).repeat(len(z), 0)
+            shifted = z + np.tensordot(along[rows], moving.shift, 1)[:, None]
+            totals = joint.evaluate(at, np.concatenate(shifted)).total
+            found[rows] = (totals.reshape(-1, len(z)) - here).mean(1)
+        return np.nan_to_num(found, nan=-np.inf, posinf=-np.inf)
+
+    def chains(self, count: int, rng: Rng) -> tuple[Chains, Mixing]:
+        return draws.mixed(self.source.copies(max(count, len(self.position))), rng)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_fourier.almond.backend import finite
+from numpyro_fourier.almond.marginal.complete import complete_information
 from numpyro_fourier.almond.mcmc import curvature
 from numpyro_fourier.almond.mcmc.draws import Chains, has_narrow_modes
 from numpyro_fourier.almond.mcmc.preconditioners import (
@@ -15,13 +16,10 @@ from numpyro_fourier.almond.mcmc.preconditioners import (
     precondition,
     times,
 )
-from numpyro_fourier.almond.optim.newton import natural_scale
 
 _NUDGE = 1e-2  # of a direction's step, over which a Hessian changes linearly
-_WEIGHT_STEP = 1.0  # over which a network bends, even if a weight's curvature cancels by chance
 _MATRIX_NUMBERS, _PILOT_NUMBERS = 2**25, 2**24
 _MAX_STRETCHED = 32  # directions, each of which costs a Hessian
-_COLLINEAR = 1e-4  # a ratio of singular values that rounding in float32 could give
 _LEAST_PILOT, _MOST_PILOT = 16, 32  # draws from which to fit two coefficients for each unit
 
 
@@ -40,6 +38,11 @@ class Transport(NamedTuple):
     change: np.ndarray  # of H, or nothing where the latents only shift
     gain: np.ndarray  # (directions, units, 1)
     traces: np.ndarray  # (directions, units), of H^-1 change
+
+    @property
+    def back(self) -> np.ndarray:
+        """The inverse of the axes."""
+        return self.axes.T * self.scale**2
 
     def _changes(self, x: np.ndarray) -> np.ndarray:
         pattern = self.about.pattern if isinstance(self.about, Sparse) else None
@@ -77,65 +80,40 @@ class Transport(NamedTuple):
 
 
 def fit_transport(
-    chains: Chains, basis: np.ndarray, bounded: np.ndarray, pilot: np.ndarray, stretch: bool = True
+    chains: Chains, basis: np.ndarray, bounded: np.ndarray, pilot: np.ndarray
 ) -> Transport:
     """For the params' span ``basis``, from ``pilot`` draws."""
     joint, theta, z, tuning = chains
     structure, weights, (_, units, dim) = joint.structure, chains.weights, z.shape
-    large, usable = structure.pattern is not None, structure.smooth and has_matrix(structure)
-    known, centre = tuning.precision if large else None, pilot.mean(0)
+    usable, centre = structure.smooth and has_matrix(structure), pilot.mean(0)
     if usable and dim > 1:
         # A Newton step removes the noise in the mean, and mirrored draws that in the derivatives.
         centre = centre + chains.gaussian.solve(finite(joint.evaluate(theta, pilot).slope).mean(0))
         z = np.concatenate([pilot[[0, -1]], 2 * centre - pilot[[0, -1]]])
         z = z if len(curvature.chains_needed(joint, z)) == len(z) else centre[None]
-    hessian = curvature.measure(joint, theta, z, basis.T, weights, known)
-    about, plain = chains.gaussian, finite(hessian.information @ basis)
-    if units and not large:  # from the same chains as the mixed derivatives, so that noise cancels
-        factor = precondition(structure, hessian.precision, tuning.squares, tuning.spread)
-        about = gaussian(structure, factor)
-    shift = finite(about.solve(hessian.cross)) if units else hessian.cross
-    gained, paid = curvature.shift_terms(joint, hessian, shift, weights)
-    shifted = finite(plain - gained - gained.T + paid)
-    scale = natural_scale(shifted, hessian, abs(plain.diagonal()), bounded)[1]
+    found = complete_information(chains._replace(position=z), basis, bounded)
+    about, scale = found.about, found.scale
 
     # Along eigenvectors, the error of a finite difference cannot swamp a small eigenvalue.
-    values, vectors = np.linalg.eigh((shifted + shifted.T) / 2 / np.outer(scale, scale))
+    values, vectors = np.linalg.eigh(found.shifted / np.outer(scale, scale))
     axes = vectors / scale[:, None]
     # Longer steps, which many latents allow, see a kink such as Laplace's with less noise.
     steps = min(0.5, 0.1 * max(1, z[0].size) ** 0.25) / np.sqrt(np.maximum(abs(values), 1))
-    steps = np.minimum(steps, abs(np.einsum("ip,ij,jp->p", axes, plain, axes)) ** -0.5)
-    # Where rows are nearly saturated, the curvature changes within a small part of a unit.
-    linear = 3 * np.sqrt(np.nan_to_num(hessian.fisher / abs(plain.diagonal()), nan=1.0))
-    steps = np.minimum(steps, 0.1 * (np.maximum(linear, 1e-5)[:, None] / abs(vectors)).min(0))
-    network = joint.programs.space.marks(lambda site: site.module)
-    steps /= np.maximum(abs(basis[network] @ axes * steps).max(0, initial=0.0) / _WEIGHT_STEP, 1)
-    shift, count = np.tensordot(axes.T, shift, 1), len(steps)
+    steps = np.minimum(steps, abs(np.einsum("ip,ij,jp->p", axes, found.plain, axes)) ** -0.5)
+    steps = np.minimum(steps, found.longest(axes))
+    shift, count = np.tensordot(axes.T, found.shift, 1), len(steps)
     rest = (np.zeros(0), np.ones((count, units, 1)), np.zeros((count, units)))
     moving = Transport(axes, scale, steps, about, centre, shift, *rest)
     # A stretch fitted within one narrow mode would be absurd in another.
-    if not (units and usable and stretch) or has_narrow_modes(chains):
+    if not usable or has_narrow_modes(chains):
         return moving
     pilot = pilot[: min(_MOST_PILOT, _PILOT_NUMBERS // shift.size)]
     if dim == 1 and len(pilot) >= _LEAST_PILOT:  # the regression finds the sizes of both parts
         ones = np.ones_like(shift)
         moving = moving._replace(shift=ones, change=ones, traces=about.solve(ones)[..., 0])
-    elif count <= _MAX_STRETCHED and count * hessian.precision.size <= _MATRIX_NUMBERS:
+    elif count <= _MAX_STRETCHED and count * tuning.precision.size <= _MATRIX_NUMBERS:
         moving = _stretched(chains, moving, basis @ axes, weights)
     return _regressed(chains, moving, basis @ axes, pilot) if len(pilot) >= _LEAST_PILOT else moving
-
-
-def smoothest(chains: Chains, moving: Transport, basis: np.ndarray, z: np.ndarray) -> Transport:
-    """The shift that leaves each unit's score nearest to a linear function of its latents.
-
-    It undoes a non-centred location exactly, however rough the likelihood.
-    """
-    joint, theta, dim = chains.joint, chains.theta, z.shape[-1]
-    score = joint.derivative(theta, z, (basis @ moving.axes).T, np.zeros_like(moving.shift)).units
-    x = finite(np.concatenate([joint.evaluate(theta, z).slope, z], -1))
-    inverse = np.linalg.pinv((x - x.mean(0)).swapaxes(0, 1), _COLLINEAR)[:, :dim]
-    shift = -np.einsum("udn,pnu->pud", inverse, finite(score - score.mean(1, keepdims=True)))
-    return moving._replace(shift=shift, change=np.zeros(0), traces=0 * moving.traces)
 
 
 def _stretched(

@@ -1,0 +1,51 @@
+"""The complete-data information, which is quick to measure and gives each param a unit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_fourier.almond.backend import finite
+from numpyro_fourier.almond.mcmc import curvature
+from numpyro_fourier.almond.mcmc.draws import Chains
+from numpyro_fourier.almond.mcmc.preconditioners import Gaussian, gaussian, precondition
+
+_WEIGHT_STEP = 1.0  # over which a network bends, even if a weight's curvature cancels by chance
+
+
+class Complete(NamedTuple):
+    """In the coordinates of a basis."""
+
+    plain: np.ndarray
+    shifted: np.ndarray  # with the latents following the params, and so nearer to the observed
+    extra: np.ndarray  # for its diagonal, where a kink or a logarithm shows too little curvature
+    scale: np.ndarray  # the root of that diagonal
+    linear: np.ndarray  # for each coordinate, a step over which the curvature hardly changes
+    network: np.ndarray  # the rows of the basis that are a network's weights
+    shift: np.ndarray  # (coordinates, units, dim): how the latents follow
+    about: Gaussian
+
+    def longest(self, axes: np.ndarray) -> np.ndarray:
+        """For each column, the longest multiple of it that suits a finite difference."""
+        limit = _WEIGHT_STEP / abs(self.network @ axes).max(0, initial=0.0)
+        return np.minimum((self.linear[:, None] / abs(axes)).min(0), limit)
+
+
+def complete_information(chains: Chains, basis: np.ndarray, bounded: np.ndarray) -> Complete:
+    """At the chains as they stand. A large unit's precision is taken from their tuning."""
+    joint, theta, z, tuning = chains
+    structure, weights, large = joint.structure, chains.weights, joint.structure.pattern is not None
+    known = tuning.precision if large else None
+    hessian = curvature.measure(joint, theta, z, basis.T, weights, known)
+    about, plain = chains.gaussian, finite(hessian.information @ basis)
+    if z.size and not large:  # from the same chains as the mixed derivatives, so that noise cancels
+        factor = precondition(structure, hessian.precision, tuning.squares, tuning.spread)
+        about = gaussian(structure, factor)
+    shift = finite(about.solve(hessian.cross)) if z.size else hessian.cross
+    gained, paid = curvature.shift_terms(joint, hessian, shift, weights)
+    shifted = finite(plain - gained - gained.T + paid)
+    extra, scale = curvature.natural_scale(shifted, hessian, abs(plain.diagonal()), bounded)
+    # Where rows are nearly saturated, the curvature changes within a small part of a unit.
+    linear = 3 * np.sqrt(np.nan_to_num(hessian.fisher / abs(plain.diagonal()), nan=1.0))
+    network = basis[joint.programs.space.marks(lambda site: site.module)]
+    linear = 0.1 * np.maximum(linear, 1e-5) / scale
+    return Complete(plain, (shifted + shifted.T) / 2, extra, scale, linear, network, shift, about)

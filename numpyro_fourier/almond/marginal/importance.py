@@ -1,0 +1,67 @@
+"""Small units of too many dimensions for a product rule, by quasi-Monte Carlo importance sampling.
+
+The same points serve at every value of the params, so the estimate is as smooth as a quadrature.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal.placement import Placement, turned
+from numpyro_fourier.almond.marginal.protocol import Integration
+from numpyro_fourier.almond.marginal.quadrature import Accuracy, Quadrature
+
+# Effective draws for each dimension: below the first, moments are noise; below the second, the
+# weights are too uneven for their variance to show it.
+_ENOUGH, _TOO_FEW = 4, 10
+_EFFICIENCY = 0.02  # likewise, as a share of the draws
+
+
+@dataclass(frozen=True, eq=False)
+class Importance(Quadrature):
+    accuracies: ClassVar = (Accuracy(0.01, 0.01), Accuracy(0.05, 0.04), Accuracy(0.3, 0.1))
+    overstatement: ClassVar = 2.0  # since four times the points at least halve the error
+
+    @property
+    def integration(self) -> Integration:
+        return "importance"
+
+    @property
+    def rule(self) -> rules.Rule:
+        return rules.importance(self.level, self.dim)
+
+    def size(self, level: int) -> int:
+        return rules.importance_size(level, self.dim)
+
+    @property
+    def _effective(self) -> np.ndarray:
+        return 1 / (self.shares**2).sum(0)
+
+    def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Shrunk towards the present ones, as far as their noise could explain the difference."""
+        (mean, covariance, mismatch), dim = super()._moments(), self.dim
+        noise = dim * (dim + 3) / 2 / np.maximum(self._effective, _ENOUGH * dim)
+        belief, identity = np.maximum(1 - noise / mismatch, 0.0), np.eye(dim)
+        covariance = identity + belief[:, None, None] * (covariance - identity)
+        return belief[:, None] * mean, covariance, np.maximum(mismatch - 3 * noise, 0.0)
+
+    def _is_lost(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        return ~(self._effective > min(_ENOUGH * self.dim, self.size(self.level) / 8))
+
+    def _at_modes(self) -> Placement:
+        return turned(super()._at_modes())
+
+    def _first_level(self) -> int:
+        return 0
+
+    def _widened(self) -> None:
+        return None
+
+    def checked(self, axes: np.ndarray) -> Self | None:
+        least = max(_TOO_FEW * self.dim, _EFFICIENCY * self.size(self.level + 1))
+        found = super().checked(axes)
+        if found is self and not self.finer._effective.min() > least:
+            return self.finer if self.affords(self.level + 2) else None
+        return found

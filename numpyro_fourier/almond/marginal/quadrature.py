@@ -1,0 +1,286 @@
+"""The marginal likelihood of small units, as a weighted sum over nodes about each posterior.
+
+With the nodes held still the sum is a smooth function of the params, and its gradient is that of
+the log density at the nodes under their posterior weights: one reverse pass.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from numpyro_fourier.almond.backend import epsilon, finite
+from numpyro_fourier.almond.joint import Joint, standard_normal
+from numpyro_fourier.almond.marginal import rules, terms
+from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
+from numpyro_fourier.almond.marginal.differences import Resolutions
+from numpyro_fourier.almond.marginal.placement import Placement, at_modes, turned
+from numpyro_fourier.almond.marginal.protocol import GOAL, IMPOSSIBLE, Integration, Value
+from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
+from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.model.probe import Probe
+
+# A rule may have this many nodes whatever it costs, and more within this many numbers a pass.
+_ALWAYS, _WORK, _MOST_NODES, _MOST_POINTS = 512, 1e8, 2**16, 2**26
+_FREE = 2**16  # numbers in a pass whose time is all overhead
+# Mismatches of the nodes' moments, as twice a Kullback-Leibler divergence, that call for a move.
+_LOOSE, _TIGHT, _LOST = 0.05, 0.005, 3.0
+_COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
+_MOVES = 8  # of the nodes, at one value of the params
+_NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
+_OTHER_MODE = 1e-4  # the share of a unit's mass that a mode must have to matter
+_SEARCHES, _FEW_SEARCHES = 16, 4  # for other modes, from draws of the prior
+
+
+class Accuracy(NamedTuple):
+    """How much a finer rule may change the answer."""
+
+    nats: float
+    shift: float  # of the estimates, in standard errors
+
+
+class _Pass(NamedTuple):
+    integrals: np.ndarray
+    shares: np.ndarray  # (nodes, units): the posterior weights
+    rest: float  # the terms that are in no unit
+
+
+@dataclass(frozen=True, eq=False)
+class Quadrature(Computed):
+    placement: Placement
+    level: int
+    floor: np.ndarray | None = None  # (units, dim): sds to add, so as to reach other modes
+
+    # If a finer rule is cheap, if it is not, and if there is none.
+    accuracies: ClassVar = (Accuracy(1e-3, 1e-3), Accuracy(0.05, 0.03), Accuracy(0.3, 0.1))
+    overstatement: ClassVar = 1.0  # of a rule's error, by its difference from the one before
+
+    @property
+    def integration(self) -> Integration:
+        return "quadrature"
+
+    @property
+    def dim(self) -> int:
+        return self.joint.packing.dim
+
+    @property
+    def rule(self) -> rules.Rule:
+        return rules.quadrature(self.level, self.dim)
+
+    def size(self, level: int) -> int:
+        return rules.quadrature_size(level, self.dim)
+
+    @property
+    def cost(self) -> float:
+        return self.size(self.level) * self.joint.cost
+
+    def affords(self, level: int) -> bool:
+        size = self.size(level)
+        within = size <= _MOST_NODES and size * self.placement.mean.size <= _MOST_POINTS
+        return within and (size <= _ALWAYS or size * self.joint.cost <= _WORK)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.joint.weights(self.theta, self.placement.mean[None])
+
+    @cached_property
+    def _pass(self) -> _Pass:
+        joint, z = self.joint, self.placement.points(self.rule.nodes)
+        logs, rest = joint.programs.at_nodes(joint.packing, self.theta, z)
+        logs = logs / self.weights + self.rule.log_weights[:, None]
+        if joint.spare is not None:
+            logs += np.where(joint.spare, standard_normal(z), 0.0).sum(-1)
+        logs[~(logs < np.inf)] = -np.inf
+        top = logs.max(0)
+        shares = np.exp(logs - top, out=logs)
+        total = shares.sum(0)
+        shares /= total
+        return _Pass(top + np.log(total) + self.placement.log_volume(), shares, float(rest[0]))
+
+    @property
+    def shares(self) -> np.ndarray:
+        return self._pass.shares
+
+    @property
+    def integrals(self) -> np.ndarray:
+        return self._pass.integrals
+
+    @property
+    def objective(self) -> float:
+        found = float(self.weights @ self.integrals + self._pass.rest)
+        return found if math.isfinite(found) else -math.inf
+
+    @cached_property
+    def gradient(self) -> np.ndarray:
+        joint, shares, z = self.joint, self.shares, self.placement.points(self.rule.nodes)
+        if (empty := shares < _NO_WEIGHT).any():
+            best = z[shares.argmax(0), np.arange(z.shape[1])]
+            z = np.where(empty[..., None], best, z)
+        return joint.programs.weighted_score(joint.packing, self.theta, z, shares)
+
+    def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean and covariance of each unit's nodes, and their mismatch beyond any noise."""
+        x, shares, dim = self.rule.nodes, self.shares, self.dim
+        mean = shares.T @ x
+        second = shares.T @ (x[:, None] * x[..., None]).reshape(len(x), -1)
+        covariance = second.reshape(-1, dim, dim) - mean[:, None] * mean[..., None]
+        if self.floor is not None:
+            added = np.linalg.solve(self.placement.factor, self.floor[..., None] * np.eye(dim))
+            covariance += added @ added.mT
+        mismatch = (mean**2).sum(1) + ((covariance - np.eye(dim)) ** 2).sum((1, 2)) / 2
+        return mean, covariance, mismatch
+
+    def _is_lost(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        """The units whose weights no longer say where the posterior is."""
+        least = covariance.diagonal(axis1=1, axis2=2).min(1)
+        return ~(((mean**2).sum(1) < _LOST) & (least > _COLLAPSED))
+
+    def _at_modes(self) -> Placement:
+        return at_modes(self.joint, self.theta, self.placement.mean[None])[0]
+
+    def placed(self, tolerance: float = _LOOSE) -> Self:
+        """With the nodes where they are if they serve, and otherwise moved until they do."""
+        for attempt in range(_MOVES):
+            mean, covariance, mismatch = self._moments()
+            if (mismatch < tolerance).all():
+                break
+            lost, usable = self._is_lost(mean, covariance), np.isfinite(mismatch)
+            covariance[~usable] = np.eye(self.dim)
+            placement = self.placement.moved(finite(mean), covariance)
+            if lost.any() and not attempt:
+                placement = self._at_modes().where(lost, placement)
+            elif not usable.all():
+                break
+            self = replace(self, placement=placement)
+        return self
+
+    def at(self, theta: np.ndarray, rng: Rng) -> Self:
+        return self.nearby(theta).placed()
+
+    def of(self, joint: Joint) -> Self:
+        return replace(self, joint=joint).placed()
+
+    @cached_property
+    def finer(self) -> Self:
+        mean, covariance, mismatch = self._moments()
+        placement = self.placement
+        if _TIGHT < mismatch.max() < np.inf:
+            placement = placement.moved(mean, covariance)
+        return replace(self, placement=placement, level=self.level + 1).placed()
+
+    def _error(self) -> float:
+        """Of the finer rule's log-likelihood. The units' errors may cancel by chance."""
+        change = self.weights * (self.finer.integrals - self.integrals)
+        found = max(abs(change.sum()), np.linalg.norm(change)) / self.overstatement
+        return float(found) if np.isfinite(found) else math.inf
+
+    def value(self, rng: Rng, goal: float = GOAL) -> Value:
+        if self.objective == -math.inf:
+            return Value(self, IMPOSSIBLE, 0.0, None)
+        found = self
+        while found._error() > goal and found._is_cheap(found.level + 2):
+            found = found.finer
+        if found._error() == math.inf:
+            return Value(self, IMPOSSIBLE, 0.0, None)
+        return terms.total(self, found.finer.integrals, found._error(), None)
+
+    def _is_cheap(self, level: int) -> bool:
+        return self.affords(level) and self.size(level) * self.joint.cost <= CHEAP
+
+    def checked(self, axes: np.ndarray) -> Self | None:
+        if self.objective == -math.inf:
+            return None
+        more, rounding = self.level + 2, 16 * epsilon() * abs(self.weights * self.integrals).sum()
+        nats, shift = self.accuracies[2 - self.affords(more) - self._is_cheap(more)]
+        accurate = self._error() < nats + rounding
+        if accurate and axes.size:
+            change = np.linalg.norm((self.finer.gradient - self.gradient) @ axes)
+            accurate = change / self.overstatement < shift + epsilon() ** 0.3
+        if not accurate:
+            return self.finer if self.affords(more) else None
+        return self if self.floor is not None or not self.finer._misses_a_mode() else self._widened()
+
+    def _from_prior(self, count: int) -> np.ndarray:
+        drawn = Probe(self.joint.programs, self.theta).draw(self.theta, count)
+        return self.joint.packing.pack(drawn, np.zeros((count, *self.placement.mean.shape)))
+
+    def _misses_a_mode(self) -> bool:
+        """Whether a climb from the prior finds mass where the nodes give next to none."""
+        joint, dim = self.joint, self.dim
+        count = _SEARCHES if _SEARCHES * joint.cost < _FREE else _FEW_SEARCHES
+        modes = at_modes(joint, self.theta, self._from_prior(count))
+        heights = joint.evaluate(self.theta, np.array([x.mean for x in modes])).units
+        for mode, height in zip(modes, heights, strict=True):
+            # Flatter than the whole posterior, a climb has stopped on a ledge, not at a mode.
+            volume = np.minimum(mode.log_volume(), self.placement.log_volume() + dim)
+            mass = np.exp(height + volume + dim / 2 * math.log(2 * math.pi) - self.integrals)
+            offset = np.linalg.solve(self.placement.factor, (mode.mean - self.placement.mean)[..., None])
+            for unit in np.flatnonzero((mass > _OTHER_MODE) & ((offset**2).sum((1, 2)) > 4 + dim)):
+                beyond = self.rule.nodes @ offset[unit, :, 0] > 0.7 * (offset[unit] ** 2).sum()
+                if self.shares[beyond, unit].sum() < min(mass[unit], 1.0) / 10:
+                    return True
+        return False
+
+    def _widened(self) -> Self | None:
+        """With nodes as far as the prior reaches, which a trapezoidal rule then fills in."""
+        level, z = max(self.level, len(rules.HERMITE)), self._from_prior(_SEARCHES)
+        if not self.affords(level + 1):
+            return None
+        floor = np.sqrt(np.median((z - self.placement.mean) ** 2, 0))
+        placement = Placement(self.placement.mean, floor[..., None] * np.eye(self.dim))
+        return replace(self, placement=placement, level=level, floor=floor).placed()
+
+    def resolutions(self) -> Resolutions:
+        fine = self.finer
+        coarse = [replace(fine, level=k) for k in range(self.level + 1) if self._may_serve(k)]
+        check = self.level + 2 if self.affords(self.level + 2) else self.level
+        return Resolutions(coarse, fine, replace(fine, level=check))
+
+    def _may_serve(self, level: int) -> bool:
+        """Gauss-Hermite rules are no use where the fit has needed more."""
+        return level == self.level or (level < len(rules.HERMITE)) == (self.level < len(rules.HERMITE))
+
+    @cached_property
+    def position(self) -> np.ndarray:
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], self.placement.mean.shape)
+        if self.level < len(rules.HERMITE):
+            return self.placement.own(np.array([signs, -signs]))
+        # A posterior that needs so many nodes may have next to no mass one sd from its mean.
+        return self._drawn(np.random.default_rng(0).random((4, len(signs))))
+
+    def _drawn(self, levels: np.ndarray) -> np.ndarray:
+        sums = finite(self.shares).cumsum(0)
+        index = np.array([(sums >= row * sums[-1]).argmax(0) for row in levels])
+        return self.placement.own(self.rule.nodes[index])
+
+    def draw(self, count: int, rng: Rng) -> np.ndarray:
+        return self.finer._drawn(rng.random((count, len(self.placement.mean))))
+
+    @property
+    def tuning(self) -> Tuning:
+        factor = self.placement.factor
+        spread, precision = (factor**2).sum(2), np.linalg.inv(factor @ factor.mT)
+        squares = precision.diagonal(axis1=1, axis2=2)
+        if self.dim == 1:
+            factor, precision = np.sqrt(spread), squares
+        return new_tuning(self.joint.structure, 0)._replace(
+            spread=spread, squares=squares, precision=precision, factor=factor
+        )
+
+    @classmethod
+    def about(cls, joint: Joint, theta: np.ndarray, z: np.ndarray) -> Self | None:
+        """From the modes uphill from ``z``, at the coarsest level that is worth trying."""
+        joint.programs.prepare_nodes(joint.packing)
+        found = cls(joint, theta, Placement(z[0], z[0, ..., None] * np.eye(z.shape[2])), 0)
+        level = found._first_level()
+        if not found.affords(level + 1):
+            return None
+        found = replace(found, placement=found._at_modes(), level=level).placed()
+        return found if found.objective > -math.inf else None
+
+    def _first_level(self) -> int:
+        if any(site.series for site in self.joint.sites.samples):
+            return len(rules.HERMITE)
+        return max(1, sum(self.size(k) * self.joint.cost < _FREE for k in range(1, len(rules.HERMITE))))
