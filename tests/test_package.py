@@ -12,6 +12,7 @@ import pytest
 import numpyro_fourier as nf
 
 ROOT = Path(__file__).parents[1]
+LAYERS = ["inference", "results", "optim", "marginal", "state", "mcmc", "joint", "model"]
 IMPORT = """
 import sys
 import jax, numpyro
@@ -31,7 +32,7 @@ jax.config.update("jax_num_cpu_devices", 2)  # fails once a backend has started
 
 def imported_by(folder):
     found = set()
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in [*(ROOT / folder).rglob("*.py"), *ROOT.glob(f"{folder}.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not getattr(node, "level", 0), f"{path} has a relative import"
@@ -46,10 +47,11 @@ def test_density_and_almond_do_not_import_each_other(half):
     assert {name.split(".")[1] for name in ours} <= {half, "columns", "global_sites", "threads"}
 
 
-@pytest.mark.parametrize(("layer", "above"), [("model", "joint|fit|report"), ("fit", "report")])
-def test_the_engine_imports_in_one_direction(layer, above):
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_the_engine_imports_in_one_direction(layer):
     names = imported_by(f"numpyro_fourier/almond/{layer}")
-    assert not [name for name in names if re.search(rf"almond\.({above}|inference)\b", name)]
+    used = {name.split(".")[2] for name in names if name.startswith("numpyro_fourier.almond.")}
+    assert used and not used & set(LAYERS[: LAYERS.index(layer)])
 
 
 @pytest.mark.parametrize(("folder", "other"), [("tests", "benchmarks"), ("benchmarks", "tests")])

@@ -7,7 +7,7 @@ is compiled, which makes a first answer quick. Given JAX arrays they can be put 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,16 @@ from jax._src import dtypes as jax_dtypes
 
 from numpyro_fourier.threads import one_blas_thread
 
-Array = Any  # of NumPy or of JAX
-Key = Any  # a NumPy generator on the host, and a JAX key otherwise
+# Of NumPy or of JAX. The engine keeps to the interface that they share, so it is checked as NumPy
+# code. A union would make host code narrow every field that it reads.
+Array = np.ndarray
+AnyArray = Array | jax.Array  # for an input that code written for JAX alone passes too
+Count = Array | int
+Flag = Array | np.bool_ | bool
+Key = np.random.Generator | jax.Array  # a NumPy generator on the host, and a JAX key otherwise
 
 
-def namespace(array: Array) -> Any:
+def namespace(array: AnyArray | None) -> Any:
     return jnp if isinstance(array, jax.Array) else np
 
 
@@ -63,13 +68,13 @@ def epsilon() -> float:
     return float(np.finfo(jnp.result_type(float)).eps)
 
 
-def cond(condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def cond(condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     if isinstance(condition, jax.Array):
         return jax.lax.cond(condition, then, otherwise)
     return then() if condition else otherwise()
 
 
-def repeat(count: Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+def repeat(count: Count, body: Callable[[Count, Any], Any], carry: Any) -> Any:
     if isinstance(jax.tree.leaves(carry)[0], jax.Array):
         return jax.lax.fori_loop(0, count, body, carry)
     for index in range(int(count)):
@@ -77,7 +82,7 @@ def repeat(count: Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
     return carry
 
 
-def loop(unfinished: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
+def loop(unfinished: Callable[[Any], Flag], body: Callable[[Any], Any], carry: Any) -> Any:
     if isinstance(jax.tree.leaves(carry)[0], jax.Array):
         return jax.lax.while_loop(unfinished, body, carry)
     while unfinished(carry):
@@ -85,7 +90,7 @@ def loop(unfinished: Callable[[Any], Array], body: Callable[[Any], Any], carry: 
     return carry
 
 
-def put(array: Array, index: Any, values: Array) -> Array:
+def put(array: Array, index: Any, values: Array | float) -> Array:
     """A copy of ``array`` with ``values`` at ``index``, whose entries must differ."""
     if isinstance(array, jax.Array):
         return array.at[index].set(jnp.asarray(values, array.dtype), unique_indices=True)
@@ -121,7 +126,7 @@ def finite(array: Array) -> Array:
     return xp.where(xp.isfinite(array), array, 0.0)
 
 
-def subkey(key: Key, index: Array) -> Key:
+def subkey(key: Key, index: Count) -> Key:
     """An independent key for each ``index``, without the cost of ``jax.random.fold_in``.
 
     Threefry gives unrelated streams for any two keys, however alike. Each hash is a loop to
@@ -134,7 +139,11 @@ def subkey(key: Key, index: Array) -> Key:
     return as_key(jax.random.key_data(key)[:2] + offset)
 
 
-def as_key(words: Array) -> Key:
+@overload
+def as_key(words: jax.Array) -> jax.Array: ...
+@overload
+def as_key(words: Array) -> Key: ...
+def as_key(words: AnyArray) -> Key:
     """The key that two 32-bit words seed, whatever JAX's default generator."""
     if isinstance(words, jax.Array):
         return jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -145,7 +154,7 @@ def words(key: Key, *shape: int) -> Array:
     """Fresh seeds, of two words each."""
     if isinstance(key, np.random.Generator):
         return key.integers(2**32, size=(*shape, 2), dtype=np.uint32)
-    return jax.random.bits(key, (*shape, 2), jnp.uint32)
+    return cast(Array, jax.random.bits(key, (*shape, 2), jnp.uint32))
 
 
 def normal(key: Key, shape: tuple[int, ...]) -> Array:
@@ -158,7 +167,7 @@ def normal(key: Key, shape: tuple[int, ...]) -> Array:
 def uniform(key: Key, shape: tuple[int, ...]) -> Array:
     if isinstance(key, np.random.Generator):
         return key.random(shape)
-    return jax.random.uniform(key, shape)
+    return cast(Array, jax.random.uniform(key, shape))
 
 
 def generator(rng_key: Any) -> np.random.Generator:

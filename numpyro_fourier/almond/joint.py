@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -27,7 +27,8 @@ class Evaluation(NamedTuple):
     total: Array  # (chains,): the objective, with weights and penalties
     score: Array  # (chains, params): the gradient of that
     weights: Array  # (chains, units): how many units of the whole data each stands for
-    prior: Array = None  # (chains, units): the density of what `Joint.redraw` proposes
+    # (chains, units): the density of what `Joint.redraw` proposes. Read only where asked for.
+    prior: Array = cast(Array, None)
     terms: Params | None = None
 
 
@@ -50,7 +51,7 @@ class Joint:
     programs: Programs
     structure: Structure
     # Whether the data differ from those of the structure, so that all units must move as one.
-    together: Array = None
+    together: Array | None = None
 
     @staticmethod
     def of(programs: Programs, structure: Structure, strengths: Array) -> "Joint":
@@ -93,7 +94,7 @@ class Joint:
         return self.size + _OVERHEAD + algebra + series * _SERIES * latents
 
     @property
-    def spare(self) -> Array:
+    def spare(self) -> Array | None:
         spare, rows = self.packing.spare, self.programs.rows
         return spare if spare is None or rows is None else spare[rows]
 
@@ -105,7 +106,7 @@ class Joint:
             units, slope = self._by_unit(values, weights)
             found = Evaluation(units, slope, values.total, values.score, weights)
             return found._replace(
-                prior=self._prior(values, weights) if prior else None,
+                prior=self._prior(values, weights) if prior else found.prior,
                 terms=values.terms if terms else None,
             )
 

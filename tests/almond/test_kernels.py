@@ -11,7 +11,7 @@ import pytest
 
 import numpyro_fourier as nf
 from numpyro_fourier.almond.mcmc import preconditioners
-from numpyro_fourier.almond.mcmc.kernels import Particles, colour
+from numpyro_fourier.almond.mcmc.kernels import Particles, apply_factor
 from numpyro_fourier.almond.model.sparsity import Pattern
 from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
 
@@ -26,7 +26,7 @@ def test_stationary_covariance(kernel, dtype):
 
     def evaluate(z):
         slope = -z @ precision
-        return Particles(z, (z * slope).sum(-1) / 2, colour(factor, slope, transpose=True))
+        return Particles(z, (z * slope).sum(-1) / 2, apply_factor(factor, slope, transpose=True))
 
     def move(particles, key):
         return kernel.move(key, particles, evaluate, factor, jnp.asarray(0.5))

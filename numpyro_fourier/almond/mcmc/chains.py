@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_fourier.almond import backend
-from numpyro_fourier.almond.backend import Array, Key, finite, namespace, select, subkey
+from numpyro_fourier.almond.backend import Array, Count, Key, finite, namespace, select, subkey
 from numpyro_fourier.almond.joint import Evaluation, Joint
 from numpyro_fourier.almond.mcmc import kernels
 from numpyro_fourier.almond.mcmc.curvature import Hessian
 from numpyro_fourier.almond.mcmc.kernels import MALA, ULA, Kernel, Particles, choose, metropolis
 from numpyro_fourier.almond.mcmc.preconditioners import (
-    colour,
+    apply_factor,
     diagonal_of,
     gaussian,
     has_matrix,
@@ -100,7 +100,7 @@ def adapt(structure: Structure, tuning: Tuning, acceptance: Array) -> Tuning:
 
 
 def jump(
-    joint: Joint, theta: Array, z: Array, key: Key, parity: Array = None
+    joint: Joint, theta: Array, z: Array, key: Key, parity: Array | None = None
 ) -> tuple[Array, Evaluation]:
     """Propose a leap for each unit. Returns the new chains, and their densities and slopes.
 
@@ -163,21 +163,21 @@ def sweep(
     key: Key,
     tuning: Tuning,
     step_size: Array,
-    num_moves: Array,
+    num_moves: Count,
     observe: Callable[[Any, Array], Any] = lambda so_far, _: so_far,
     observed: Any = None,
 ) -> Swept:
     """Move every unit ``num_moves`` times, which may be traced, folding in each position."""
     xp, structure, factor = namespace(z), joint.structure, tuning.factor
     large = structure.pattern is not None
-    rotates = large and kernel.step_size is None and type(kernel) in (MALA, ULA)
+    splits = large and kernel.step_size is None and type(kernel) in (MALA, ULA)
     if kernel.step_size is not None or large:
         # A user's step size is taken as it is, and a user's kernel knows no sparse matrix.
         factor = diagonal_of(structure, factor) ** -0.5 if large else xp.ones((1, z.shape[2]))
         width, factor = factor, factor if kernel.step_size is None else xp.ones_like(factor)
 
     def particles(z: Array, found: Evaluation) -> Particles:
-        slope = found.slope if rotates else colour(factor, found.slope, transpose=True)
+        slope = found.slope if splits else apply_factor(factor, found.slope, transpose=True)
         return Particles(z, found.units, slope)
 
     def evaluate(z: Array) -> Particles:
@@ -200,12 +200,12 @@ def sweep(
     adaptive = kernel.adjusted and kernel.step_size is None
     about = gaussian(structure, tuning.factor)
 
-    def move(index: Array, carry: tuple) -> tuple:
+    def move(index: Count, carry: tuple) -> tuple:
         old, acceptance, observed = carry
         size = step_size * xp.where(adaptive & ((index + phase) % 4 == 0), _SHORT_STEP, 1.0)
         move_key = subkey(key, 16 * index)
-        if rotates:
-            new, log_ratio = kernels.rotate(move_key, old, evaluate, about, tuning.centre, size)
+        if splits:
+            new, log_ratio = kernels.split_hmc(move_key, old, evaluate, about, tuning.centre, size)
             log_ratio = log_ratio if kernel.adjusted else 0 * log_ratio
             accept, rate = metropolis(subkey(move_key, 0), log_ratio, joint.together)
             new = choose(accept, new, old)

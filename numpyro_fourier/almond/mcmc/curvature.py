@@ -12,6 +12,7 @@ from numpyro_fourier.almond.mcmc.preconditioners import has_matrix, matrix_shape
 _PLENTY = 100_000  # numbers in one chain, whose own average is then good enough
 _PRODUCT_WORK = 2e7  # numbers to differentiate for one sparse Hessian, over all chains
 _HOST_NUMBERS = 2**22  # held at once on the host
+_CANCELLED = 1e-4  # rounding swamps a curvature that has cancelled to this share of itself
 
 
 class Hessian(NamedTuple):
@@ -56,7 +57,12 @@ def sparse_precision(joint: Joint, theta: Array, z: Array, weights: Array) -> Ar
 
 
 def measure(
-    joint: Joint, theta: Array, z: Array, directions: Array, weights: Array, known: Array = None
+    joint: Joint,
+    theta: Array,
+    z: Array,
+    directions: Array,
+    weights: Array,
+    known: Array | None = None,
 ) -> Hessian:
     """The Hessian at chains ``z``, along rows of ``directions`` in the leading params.
 
@@ -93,3 +99,17 @@ def shift_terms(
     heavy = (shift * weights[:, None]).reshape(shape)
     paid = times(joint.structure.pattern, hessian.precision, shift) if shift.size else shift
     return heavy @ hessian.cross.reshape(shape).T, heavy @ paid.reshape(shape).T
+
+
+def natural_scale(
+    shifted: Array, hessian: Hessian, plain: Array, bounded: Array
+) -> tuple[Array, Array]:
+    """What to add to the diagonal of the shifted information, and a unit for each direction."""
+    xp = namespace(shifted)
+    # A kink has no curvature to show. A log-scale that claims none would run off to the boundary.
+    extra = xp.where(plain == 0, hessian.fisher, 0.0) + bounded
+    return extra, diagonal_scale(abs(shifted.diagonal()) + extra + _CANCELLED * plain)
+
+
+def diagonal_scale(diagonal: Array) -> Array:
+    return namespace(diagonal).where(diagonal > 0, diagonal, 1.0) ** 0.5

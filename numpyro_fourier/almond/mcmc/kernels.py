@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
 
 from numpyro_fourier.almond.backend import Array, Key, namespace, normal, select, subkey, uniform
 from numpyro_fourier.almond.mcmc import schedules
-from numpyro_fourier.almond.mcmc.preconditioners import colour
+from numpyro_fourier.almond.mcmc.preconditioners import apply_factor
 from numpyro_fourier.almond.mcmc.schedules import Schedule
 
-# The step at which a rotation reaches a quarter turn, and so draws a Gaussian afresh.
+# The step at which split HMC reaches a quarter turn, and so draws a Gaussian afresh.
 QUARTER_TURN = np.pi**2 / 8
 
 
@@ -28,7 +27,7 @@ def choose(accept: Array, new: Any, old: Any) -> Particles:
     return select(accept, *(Particles(x.position, x.log_density, x.slope) for x in (new, old)))
 
 
-def metropolis(key: Key, log_ratio: Array, together: Array = None) -> tuple[Array, Array]:
+def metropolis(key: Key, log_ratio: Array, together: Array | None = None) -> tuple[Array, Array]:
     """Accept or reject each unit, or each chain as a whole. A ratio that is not finite fails."""
     xp, chance = namespace(log_ratio), uniform(key, log_ratio.shape)
     if together is not None:
@@ -44,15 +43,15 @@ def _propose(
     """One Euler step of the Langevin diffusion, and the log of its Metropolis-Hastings ratio."""
     noise, gamma = normal(key, old.position.shape), step_size[..., None]
     width = namespace(noise).sqrt(2 * gamma)  # XLA takes ** 0.5 for a general power, which is slow
-    new = evaluate(old.position + colour(factor, gamma * old.slope + width * noise))
+    new = evaluate(old.position + apply_factor(factor, gamma * old.slope + width * noise))
     drift = width / 2 * (old.slope + new.slope)
     return new, new.log_density - old.log_density - (drift * (noise + drift / 2)).sum(-1)
 
 
-def rotate(
+def split_hmc(
     key: Key, old: Particles, evaluate: Callable, gaussian: Any, centre: Array, step_size: Array
 ) -> tuple[Particles, Array]:
-    """A Langevin step that is exact for a Gaussian of any dimension, and its log ratio.
+    """One step of split HMC, which is exact for a Gaussian of any dimension, and its log ratio.
 
     The position and a fresh velocity turn about the Gaussian's centre, between two half kicks by
     the gradient of what the Gaussian leaves out. Slopes here are not whitened.
@@ -92,23 +91,23 @@ class MALA:
     def __post_init__(self) -> None:
         schedules.check_positive(self.step_size, "step_size")
 
-    def default_step_size(self, step: jax.Array) -> jax.Array | None:
+    def default_step_size(self, step: Array) -> Array | None:
         """The preconditioned step at this step count, or None to adapt it."""
         return None
 
-    def default_chain_length(self, step: jax.Array) -> jax.Array:
+    def default_chain_length(self, step: Array) -> Array:
         """The number of moves for a one-dimensional unit."""
         return 2 + step**0.5 / 10
 
     def move(
         self,
-        key: jax.Array,
+        key: Key,
         old: Particles,
-        evaluate: Callable[[jax.Array], Particles],
-        factor: jax.Array,
-        step_size: jax.Array,
-        together: jax.Array | None = None,
-    ) -> tuple[Particles, jax.Array]:
+        evaluate: Callable[[Array], Particles],
+        factor: Array,
+        step_size: Array,
+        together: Array | None = None,
+    ) -> tuple[Particles, Array]:
         """One move of every unit of every chain. Returns the acceptance probabilities too."""
         new, log_ratio = _propose(key, old, evaluate, factor, step_size)
         accept, probability = metropolis(subkey(key, 0), log_ratio, together)
@@ -132,23 +131,23 @@ class ULA:
     def __post_init__(self) -> None:
         schedules.check_positive(self.step_size, "step_size")
 
-    def default_step_size(self, step: jax.Array) -> jax.Array | None:
+    def default_step_size(self, step: Array) -> Array | None:
         """The preconditioned step at this step count."""
         return 0.2 * (1 + step / 20) ** -0.5
 
-    def default_chain_length(self, step: jax.Array) -> jax.Array:
+    def default_chain_length(self, step: Array) -> Array:
         """The number of moves. It grows faster than the step shrinks."""
         return 3 * (1 + step / 20) ** 0.6
 
     def move(
         self,
-        key: jax.Array,
+        key: Key,
         old: Particles,
-        evaluate: Callable[[jax.Array], Particles],
-        factor: jax.Array,
-        step_size: jax.Array,
-        together: jax.Array | None = None,
-    ) -> tuple[Particles, jax.Array]:
+        evaluate: Callable[[Array], Particles],
+        factor: Array,
+        step_size: Array,
+        together: Array | None = None,
+    ) -> tuple[Particles, Array]:
         """One move of every unit of every chain. Only a move to a non-finite density is refused."""
         new, _ = _propose(key, old, evaluate, factor, step_size)
         accept = is_finite(new)

@@ -9,7 +9,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from numpyro_fourier.almond.backend import Array, epsilon, finite, loop, namespace, segment_sum
+from numpyro_fourier.almond.backend import (
+    Array,
+    Flag,
+    epsilon,
+    finite,
+    loop,
+    namespace,
+    segment_sum,
+)
 from numpyro_fourier.almond.mcmc import factors
 from numpyro_fourier.almond.model.sparsity import Pattern
 from numpyro_fourier.almond.model.structure import Structure
@@ -37,7 +45,7 @@ def matrix_shape(structure: Structure) -> tuple[int, ...]:
     return (count, dim, dim) if dim > 1 and has_matrix(structure) else (count, dim)
 
 
-def colour(factor: Array, x: Array, transpose: bool = False) -> Array:
+def apply_factor(factor: Array, x: Array, transpose: bool = False) -> Array:
     """Multiply each unit's vector by its ``factor``, which is a matrix or a diagonal."""
     if factor.ndim == 2:
         return factor * x
@@ -53,7 +61,7 @@ def colour(factor: Array, x: Array, transpose: bool = False) -> Array:
 def times(pattern: Pattern | None, matrix: Array, x: Array) -> Array:
     """Multiply by a matrix of either kind."""
     if pattern is None:
-        return colour(matrix, x)
+        return apply_factor(matrix, x)
     flat = x.reshape(-1, len(pattern.order))
     if isinstance(x, jax.Array):
         found = segment_sum(matrix * flat[:, pattern.columns], pattern.rows, flat.shape[1])
@@ -68,14 +76,14 @@ class Blocks(NamedTuple):
     factor: Array
 
     def solve(self, x: Array) -> Array:
-        return colour(self.factor, colour(self.factor, x, transpose=True))
+        return apply_factor(self.factor, apply_factor(self.factor, x, transpose=True))
 
     def root(self, noise: np.ndarray) -> np.ndarray:
         """Standard normal noise, given the precision as its covariance."""
-        return colour(self.inverse, noise, transpose=True)
+        return apply_factor(self.inverse, noise, transpose=True)
 
     def times(self, x: np.ndarray) -> np.ndarray:
-        return self.root(colour(self.inverse, x))
+        return self.root(apply_factor(self.inverse, x))
 
     def log_det(self) -> np.ndarray:
         """Of each unit's precision."""
@@ -137,7 +145,7 @@ class Sparse(NamedTuple):
 class Dense(NamedTuple):
     """Stands in for a small ``Sparse`` under a trace. ``lower`` is its precision's root."""
 
-    lower: jax.Array
+    lower: Array
 
     def solve(self, x: jax.Array) -> jax.Array:
         found = jax.scipy.linalg.cho_solve((self.lower, True), x.reshape(-1, len(self.lower)).T)
@@ -166,7 +174,7 @@ def _stays_traced(values: Array, pattern: Pattern) -> bool:
     return isinstance(values, jax.Array) and len(pattern.order) <= _MAX_TRACED
 
 
-def _cholesky(values: jax.Array, pattern: Pattern) -> jax.Array:
+def _cholesky(values: Array, pattern: Pattern) -> Array:
     """Zero unless the matrix is positive definite."""
     matrix = jax.numpy.zeros((len(pattern.order),) * 2, values.dtype)
     matrix = matrix.at[pattern.rows, pattern.columns].set(values, unique_indices=True)
@@ -201,7 +209,7 @@ def _definite(values: Array, pattern: Pattern) -> Array:
     def raised(k: Array) -> Array:
         return values + xp.asarray(_RIDGES, values.dtype)[k % last] * diagonal
 
-    def fails(k: Array) -> Array:
+    def fails(k: Array) -> Flag:
         if xp is np:
             return k < last and not factors.factorise(pattern, raised(k))
         return (k < last) & (_cholesky(raised(k), pattern)[-1, -1] == 0)

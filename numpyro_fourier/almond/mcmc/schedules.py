@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fourier.almond.backend import namespace
+from numpyro_fourier.almond.backend import Array, namespace
 
-Schedule = float | Callable[[jax.Array], Any]
+Schedule = float | Callable[[Any], Any]
 
 
-def at(schedule: Schedule, step: jax.Array) -> jax.Array:
+def at(schedule: Schedule, step: Array) -> Array:
     """A schedule's value. A number is a constant schedule."""
     return namespace(step).asarray(schedule(step) if callable(schedule) else schedule, dtype=float)
 
@@ -28,7 +27,7 @@ def check_positive(schedule: Schedule | None, name: str) -> None:
         )
 
 
-def averaging_weight(step: jax.Array) -> jax.Array:
+def averaging_weight(step: Array) -> Array:
     """The newest iterate's share of the estimate. Iterate t ends with a weight like t^5.
 
     That forgets a rough start without knowing the number of steps, and keeps 31% of the precision
@@ -37,7 +36,7 @@ def averaging_weight(step: jax.Array) -> jax.Array:
     return 6.0 / (step + 6.0)
 
 
-def gain(step: jax.Array, subsampled: bool) -> tuple[jax.Array, jax.Array]:
+def gain(step: Array, subsampled: bool) -> tuple[Array, Array]:
     """The default optimiser's fraction of a Newton step, and its momentum."""
     momentum = 0.85 * step / (step + 20.0)
     ramp = (step + 1) / (step + 4.0)  # lets the chains arrive before the params move far
@@ -47,16 +46,16 @@ def gain(step: jax.Array, subsampled: bool) -> tuple[jax.Array, jax.Array]:
     return 0.5 * ramp * (1 + step / 500) ** -0.6, momentum
 
 
-def learning_rate(step: jax.Array) -> jax.Array:
+def learning_rate(step: Array) -> Array:
     """Adam's rate, for networks."""
     return 0.025 * (1 + step / 300) ** -0.6
 
 
-def refresh_period(step: jax.Array, directions: int) -> jax.Array:
+def refresh_period(step: Array, directions: int) -> Array:
     """Steps until curvature is measured again. It costs a Hessian product for each direction."""
     return namespace(step).clip(step * max(directions, 6) // 60, 1, max(directions, 10))
 
 
-def forgetting(count: jax.Array) -> jax.Array:
+def forgetting(count: Array) -> Array:
     """The weight of new curvature against old: all of it while the params travel, then a tenth."""
     return namespace(count).maximum(0.1, 1 / (1 + (count / 40) ** 2))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numpyro_fourier.almond import backend
-from numpyro_fourier.almond.backend import Array, Key, namespace, select, subkey
+from numpyro_fourier.almond.backend import Array, Count, Key, namespace, select, subkey
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc.kernels import metropolis
 from numpyro_fourier.almond.model.sites import Params
@@ -19,7 +19,7 @@ def by_node(nodes: Nodes, terms: Params) -> Array:
         backend.segment_sum(terms[name].reshape(len(terms[name]), -1), read, count + 1)[:, :count]
         for name, read in nodes.terms.items()
     ]
-    return sum(sums)
+    return sum(sums[1:], sums[0])
 
 
 def move_nodes(
@@ -72,7 +72,7 @@ def move_hub(
     slots = xp.concatenate([xp.ravel(x) for x in joint.structure.hubs])
     hubs = backend.put(xp.zeros(mine.size, bool), slots, True).reshape(mine.shape)
 
-    def move(index: Array, old: tuple) -> tuple:
+    def move(index: Count, old: tuple) -> tuple:
         (z, units, mean, sd), here = old, subkey(key, 4 * index)
         chances = xp.where(hubs, backend.uniform(subkey(here, 0), z.shape), -1.0)
         chosen = hubs & (chances == chances.max(-1, keepdims=True))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_fourier.almond.backend import Array, namespace, put, segment_sum
+from numpyro_fourier.almond.backend import AnyArray, Array, namespace, put, segment_sum
 from numpyro_fourier.almond.model.sites import Params, Shape
 
 NONE = -1  # the unit of a term that reads no latent
@@ -37,7 +37,7 @@ class Packing:
     term_axes: tuple[tuple[str, int | str], ...] = field(metadata={"static": True})
     slots: Params  # indexed latents: each element's place in the flattened matrix
     term_units: Params  # indexed terms: each element's unit, or num_units for none
-    spare: Array  # slots that pad a small unit or that no term reads, or None
+    spare: Array | None  # slots that pad a small unit or that no term reads, or None
 
     @staticmethod
     def of(count: int, dim: int, slots: Params, term_units: Params, spare: np.ndarray) -> "Packing":
@@ -72,7 +72,7 @@ class Packing:
             return axis_index(shape, axis)
         return np.full(shape, NONE if axis is None else 0)
 
-    def unpack(self, z: Array) -> Params:
+    def unpack(self, z: AnyArray) -> Params:
         latents, start = {}, 0
         for name, shape, axis in self.placements:
             if axis == INDEXED:

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to
 
-from numpyro_fourier.almond.backend import Array, namespace
+from numpyro_fourier.almond.backend import AnyArray, Array, namespace
 from numpyro_fourier.almond.model.compilation import in_chunks
 from numpyro_fourier.almond.model.sites import Params, ParamSite
 
@@ -18,6 +18,7 @@ _MAX_NEWTON_PARAMS = 256
 _MAX_NEWTON_WEIGHTS = 32
 # A slope that changes by this share over one unit is that of a logarithm or a logit.
 _BEND = 0.1
+_LISTED = 6  # names, beyond which a message is no longer read
 
 
 def in_fitting_order(sites: list[ParamSite]) -> tuple[ParamSite, ...]:
@@ -51,7 +52,9 @@ class ParamSpace:
         sizes = [sum(map(math.prod, _shapes(site, constrained))) for site in self.sites]
         return np.repeat(np.array([chosen(site) for site in self.sites], bool), sizes)
 
-    def unravel(self, theta: Array, constrained: bool = False, head: Array = None) -> Params:
+    def unravel(
+        self, theta: AnyArray, constrained: bool = False, head: Array | None = None
+    ) -> Params:
         """Split the last axis by site. ``head`` stands in for the leading coordinates."""
         found, start = {}, 0
         for site in self.sites:
@@ -72,7 +75,7 @@ class ParamSpace:
     def constrain(self, values: Params) -> Params:
         return {n: jax.tree.map(biject_to(self.constraints[n]), x) for n, x in values.items()}
 
-    def entries(self, theta: Array, direction: Array = 0.0) -> tuple[Array, Array]:
+    def entries(self, theta: Array, direction: Array | float = 0.0) -> tuple[Array, Array]:
         """The constrained entries at rows of ``theta``, and their slopes along ``direction``."""
         rows = tuple(namespace(theta).broadcast_arrays(theta, direction))
         if isinstance(theta, jax.Array):
@@ -100,6 +103,24 @@ class ParamSpace:
         return change >= _BEND * abs(here).max(1, initial=0.0)
 
 
+class Entries(NamedTuple):
+    """One row for each constrained entry of each param that is not a nuisance, by name."""
+
+    names: list[str]
+    sites: np.ndarray
+    places: np.ndarray  # in `ParamSpace.entries`
+    values: np.ndarray
+    jacobian: np.ndarray  # in the reported coordinates
+    reads: np.ndarray  # which of those it depends on
+
+    def listed(self, coordinates: np.ndarray) -> str:
+        """The names of the entries that these coordinates move."""
+        names = list(
+            np.array(self.names)[self.reads[:, coordinates].reshape(len(self.names), -1).any(1)]
+        )
+        return ", ".join(names[:_LISTED]) + (", ..." if len(names) > _LISTED else "")
+
+
 def _shapes(site: ParamSite, constrained: bool) -> tuple:
     return site.constrained_shapes if constrained else site.shapes
 
@@ -113,6 +134,6 @@ def _entries(space: ParamSpace, theta: jax.Array, direction: jax.Array) -> tuple
 
 
 @jax.jit
-def _vector(space: ParamSpace, params: Params) -> jax.Array:
+def _vector(space: ParamSpace, params: Params) -> Array:
     inverses = {n: jax.tree.map(biject_to(space.constraints[n]).inv, x) for n, x in params.items()}
     return space.ravel(inverses)

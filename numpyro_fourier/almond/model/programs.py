@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from numpyro_fourier.almond.backend import Array
+from numpyro_fourier.almond.backend import AnyArray, Array
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import (
     executable,
@@ -63,7 +63,7 @@ class Programs:
     strengths: Array  # a multiplier for each site's terms, by which penalties are tuned
     hidden: Params  # the elements of masked latents that nothing reads, and have no Jacobian
     seed: Array  # of `numpyro.prng_key`, on which no density may depend
-    rows: Array = None  # the minibatch, or None for all the data
+    rows: Array | None = None  # the minibatch, or None for all the data
 
     @staticmethod
     def of(call: Call, sites: Sites, space: ParamSpace) -> "Programs":
@@ -87,7 +87,9 @@ class Programs:
         looped = self.width > _BLOCK and not any(site.scanned for site in self.sites.samples)
         return self.width * (_WIDTHS if looped else 1)
 
-    def reader(self, params: Params, latents: Params, seed: Array = None, **options: Any) -> Reader:
+    def reader(
+        self, params: Params, latents: Params, seed: AnyArray | None = None, **options: Any
+    ) -> Reader:
         """The model at unconstrained params and latents."""
         seed = self.seed if seed is None else seed
         params = self.space.constrain(params)
@@ -246,7 +248,7 @@ def _total(terms: Params) -> jax.Array:
     return sum((x.sum() for x in by_shape.values()), jnp.zeros(()))
 
 
-def _evaluate(programs: Programs, theta: Array, z: Params, head: Array = None) -> Values:
+def _evaluate(programs: Programs, theta: Array, z: Params, head: Array | None = None) -> Values:
     def total(params: Params, z: Params) -> tuple[jax.Array, tuple]:
         found = programs.terms(params, z)
         value = _total(found[0])

@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import biject_to
 
-from numpyro_fourier.almond.backend import as_key
+from numpyro_fourier.almond.backend import AnyArray, as_key
 from numpyro_fourier.almond.model.sites import Batching, Params, Refused, Sites
 
 Message = dict[str, Any]
@@ -43,7 +43,7 @@ class Reader(handlers.substitute):
         given: Params | None = None,
         fresh: Params | None = None,
         simulate: Collection[str] = (),
-        rows: jax.Array | None = None,
+        rows: AnyArray | None = None,
     ) -> None:
         self.params, self.latents, self.fresh = params, latents or {}, fresh or {}
         self.given = {**getattr(call, "simulated", {}), **(given or {})}

@@ -6,59 +6,26 @@ the missing information that makes EM and plain gradients crawl.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-import optax
 
 from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.backend import Array, namespace
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc import schedules
-from numpyro_fourier.almond.mcmc.curvature import Hessian, shift_terms
+from numpyro_fourier.almond.mcmc.curvature import (
+    Hessian,
+    diagonal_scale,
+    natural_scale,
+    shift_terms,
+)
 from numpyro_fourier.almond.mcmc.preconditioners import absolute
-from numpyro_fourier.almond.model.params import ParamSpace
+from numpyro_fourier.almond.state.newton import ADAM, NewtonState
 
-_ADAM = optax.adam(schedules.learning_rate, b2=0.99)
-_CANCELLED = 1e-4  # rounding swamps a curvature that has cancelled to this share of itself
 # Squared slopes this far below the curvature mean rows that are fitted perfectly. A param that only
 # they inform would march on until something overflowed.
 _SATURATED = 1e-9
 _SHORTEST, _LONGEST = 2.0**-60, 64.0  # multiples of a step that the search may take
-
-
-class NewtonState(NamedTuple):
-    information: Array  # positive definite, averaged over refreshes
-    inverse: Array  # a square root of its inverse
-    trust: Array  # for each param, how much of the latents' predicted response is real
-    velocity: Array
-    travelled: Array  # the sum of the steps that the latents have been asked to follow
-    bounded: Array  # the params that act as logarithms or logits
-    remaining: Array  # the nats that the last full step promised
-    adam: Any
-
-
-def init(space: ParamSpace) -> NewtonState:
-    size = space.newton.size
-    matrix, vector, rest = np.zeros((size, size)), np.zeros(size), np.zeros(space.size - size)
-    shapes = jax.eval_shape(_ADAM.init, rest) if rest.size else ()
-    adam = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    return NewtonState(matrix, matrix, vector, vector, vector, vector > 0, np.array(np.inf), adam)
-
-
-def natural_scale(
-    shifted: Array, hessian: Hessian, plain: Array, bounded: Array
-) -> tuple[Array, Array]:
-    """What to add to the diagonal of the shifted information, and a unit for each direction."""
-    xp = namespace(shifted)
-    # A kink has no curvature to show. A log-scale that claims none would run off to the boundary.
-    extra = xp.where(plain == 0, hessian.fisher, 0.0) + bounded
-    return extra, _root(abs(shifted.diagonal()) + extra + _CANCELLED * plain)
-
-
-def _root(diagonal: Array) -> Array:
-    return namespace(diagonal).where(diagonal > 0, diagonal, 1.0) ** 0.5
 
 
 def learn(
@@ -89,7 +56,7 @@ def learn(
     root = absolute(sample, scale, 1)
     sample = root @ root.T + xp.diag(xp.where(moves, extra, scale**2))
     information = (1 - weight) * state.information + weight * sample
-    inverse = moves[:, None] * absolute(information, _root(information.diagonal()), -1)
+    inverse = moves[:, None] * absolute(information, diagonal_scale(information.diagonal()), -1)
     new = state._replace(information=information, inverse=inverse, trust=trust, bounded=bounded)
     usable = xp.isfinite(inverse + hessian.information).all() & xp.isfinite(trust).all()
     return backend.select(usable, new, state)
@@ -110,12 +77,12 @@ def propose(
     velocity = limited(momentum * state.velocity + newton)
     change, adam = limited(momentum * velocity + newton), state.adam
     if len(gradient) > size:
-        rest, adam = _ADAM.update(-gradient[size:], adam)
+        rest, adam = ADAM.update(-gradient[size:], adam)
         change = xp.concatenate([change, rest])
     return change, state._replace(velocity=velocity, remaining=white @ white / 2, adam=adam)
 
 
-def search(gain: Callable[[Array], Array], slack: Array, longest: Array) -> Array:
+def search(gain: Callable[[Array], Array], slack: Array, longest: Array | float) -> Array:
     """The multiple of a step to take: 1, unless its ``gain`` is beyond ``slack`` either way.
 
     A step that loses is halved, and one that gains much is doubled, for as long as that helps.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_fourier.almond import backend
-from numpyro_fourier.almond.backend import Array, finite, namespace, select
+from numpyro_fourier.almond.backend import Array, Count, Flag, finite, namespace, select
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc import chains, curvature, schedules
 from numpyro_fourier.almond.mcmc.chains import Tuning
@@ -75,7 +75,7 @@ def _observer(joint: Joint, theta: Array, like: Array) -> tuple[Any, _Sums]:
     return observe, _Sums(zero, zero, *zeros, zero)
 
 
-def _is_far(state: ALMONDState, settings: Settings) -> Array:
+def _is_far(state: ALMONDState, settings: Settings) -> Flag:
     if settings.optim is not None:
         return False
     return state.optim_state.remaining > _FAR * (1 + len(state.optim_state.trust))
@@ -258,7 +258,7 @@ class Advanced(NamedTuple):
 
 
 def advance(
-    joint: Joint, state: ALMONDState, count: Array, skip_failures: Array, *, settings: Settings
+    joint: Joint, state: ALMONDState, count: Count, skip_failures: Flag, *, settings: Settings
 ) -> Advanced:
     """Take up to ``count`` steps, stopping after one that fails unless told to skip those."""
     xp = namespace(state.theta)

@@ -6,9 +6,9 @@ import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon, is_double
 from numpyro_fourier.almond.mcmc.draws import Chains
+from numpyro_fourier.almond.model.params import Entries
 from numpyro_fourier.almond.optim.analysis import MAX_NUISANCE, Analysis
 from numpyro_fourier.almond.optim.surroundings import Surroundings
-from numpyro_fourier.almond.results.estimates import Entries
 from numpyro_fourier.almond.state.state import ALMONDState
 
 TOLERANCE = 0.2  # standard errors that an estimate may still have to go

@@ -1,13 +1,12 @@
 """The constrained entries of the params, with their names, errors and intervals."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from scipy import special
 
-from numpyro_fourier.almond.model.params import ParamSpace
+from numpyro_fourier.almond.model.params import Entries, ParamSpace
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim.analysis import Analysis
 from numpyro_fourier.almond.results.labels import Labels
@@ -16,25 +15,6 @@ _GENERIC = 0.3  # an unconstrained value at which no slope vanishes by chance
 _ROUNDED = 1e-6  # of the largest slope in the same coordinate
 _MAX_CURVED = 512  # intervals that are followed along the params' own scales
 _STOPS = 8  # along an interval, enough to see any turn that would move an end much
-_LISTED = 6
-
-
-class Entries(NamedTuple):
-    """One row for each constrained entry of each param that is not a nuisance, by name."""
-
-    names: list[str]
-    sites: np.ndarray
-    places: np.ndarray  # in `ParamSpace.entries`
-    values: np.ndarray
-    jacobian: np.ndarray  # in the reported coordinates
-    reads: np.ndarray  # which of those it depends on
-
-    def listed(self, coordinates: np.ndarray) -> str:
-        """The names of the entries that these coordinates move."""
-        names = list(
-            np.array(self.names)[self.reads[:, coordinates].reshape(len(self.names), -1).any(1)]
-        )
-        return ", ".join(names[:_LISTED]) + (", ..." if len(names) > _LISTED else "")
 
 
 def entries_of(analysis: Analysis, theta: np.ndarray, labels: Labels) -> Entries:

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_fourier.almond.marginal.langevin.grids import Grid, resampled
 from numpyro_fourier.almond.mcmc.chains import sweep
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, swept
-from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, rotate
+from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, split_hmc
 from numpyro_fourier.almond.mcmc.preconditioners import absolute
 from numpyro_fourier.almond.optim.analysis import Analysis
 
@@ -57,7 +57,7 @@ def _corrected(
         (chains.gaussian, tuning.centre, np.exp(tuning.log_step)),
     )
     for _ in range(_SWEEPS):
-        new, log_ratio = rotate(rng, old, evaluate, *about)
+        new, log_ratio = split_hmc(rng, old, evaluate, *about)
         accept, rate = metropolis(rng, log_ratio)
         old = choose(accept, new, old)
     return moving.carried(x, old.position), rate

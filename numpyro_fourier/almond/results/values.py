@@ -31,7 +31,7 @@ from numpyro_fourier.almond.results.sampling import Draw
 _AT_ONCE = 2**21  # numbers
 
 
-def _trace(programs: Programs, theta: jax.Array, z: Params, seed: jax.Array) -> dict[str, Any]:
+def _trace(programs: Programs, theta: jax.Array, z: Params, seed: Any) -> dict[str, Any]:
     """With discrete latents drawn from their posterior, and those that nothing reads afresh."""
     sites, params, given = programs.sites, programs.space.unravel(theta), {}
     if sites.discrete:

@@ -88,7 +88,7 @@ def watch_for_batches(call: Call, recent: jax.Array) -> jax.Array:
     return jnp.stack([checksum, changes])
 
 
-def warn_if(condition: jax.Array, message: str) -> None:
+def warn_if(condition: backend.AnyArray, message: str) -> None:
     def warn(condition: np.ndarray) -> None:
         if condition.any():  # under vmap, both branches of a cond run
             warnings.warn(message, ConvergenceWarning, stacklevel=1)

@@ -22,8 +22,7 @@ from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.model.sites import Params, Sites
 from numpyro_fourier.almond.model.sparsity import MAX_DENSE
 from numpyro_fourier.almond.model.structure import Structure, find_structure
-from numpyro_fourier.almond.optim import newton
-from numpyro_fourier.almond.state import sharding
+from numpyro_fourier.almond.state import newton, sharding
 from numpyro_fourier.almond.state.state import ALMONDState, as_dtype, new_history
 
 _EDGE = 80.0  # in unconstrained space: as good as on a boundary, and finite in float32

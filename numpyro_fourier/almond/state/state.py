@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fourier.almond.backend import Array, namespace, put
+from numpyro_fourier.almond.backend import Array, Flag, namespace, put
 from numpyro_fourier.almond.mcmc.chains import Tuning
 from numpyro_fourier.almond.model.params import ParamSpace
 from numpyro_fourier.almond.model.sites import Params
@@ -28,7 +28,7 @@ class History(NamedTuple):
     iterates: Array
     params: Array
 
-    def with_row(self, record: "History", ok: Array) -> "History":
+    def with_row(self, record: "History", ok: Flag) -> "History":
         """Record each of the first 64 steps, then 32 for every doubling of the count.
 
         Steps that share a row overwrite each other, so the latest is always there.

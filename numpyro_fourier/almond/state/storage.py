@@ -18,7 +18,7 @@ from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
 from numpyro_fourier.almond.model.packing import INDEXED, Packing, Placement
 from numpyro_fourier.almond.model.sparsity import Pattern
 from numpyro_fourier.almond.model.structure import Nodes, Structure
-from numpyro_fourier.almond.optim import newton
+from numpyro_fourier.almond.state import newton
 from numpyro_fourier.almond.state.state import ALMONDState, History, as_dtype
 
 FORMAT, VERSION = "numpyro_fourier.ALMOND", 2

@@ -13,7 +13,7 @@ from scipy import special
 
 from numpyro_fourier.almond.marginal.langevin.importance import Integral
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, swept
-from numpyro_fourier.almond.mcmc.kernels import Particles, choose, metropolis, rotate
+from numpyro_fourier.almond.mcmc.kernels import Particles, choose, metropolis, split_hmc
 from numpyro_fourier.almond.mcmc.preconditioners import Gaussian
 
 _OVERLAP = 0.08  # below which more stages pay better than more draws
@@ -45,7 +45,7 @@ def _work(
                 tried.append(ends(z))
                 return between(tried[-1], beta)
 
-            log_ratio = rotate(rng, between(pair, beta), evaluate, about, centre, step)[1]
+            log_ratio = split_hmc(rng, between(pair, beta), evaluate, about, centre, step)[1]
             accept, new = metropolis(rng, log_ratio)[0], tried.pop()
             pair = choose(accept, new[0], pair[0]), choose(accept, new[1], pair[1])
     return np.where(work < np.inf, work, -np.inf)

@@ -11,7 +11,7 @@ from scipy.stats import qmc
 
 from numpyro_fourier.almond.joint import standard_normal
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, has_narrow_modes
-from numpyro_fourier.almond.mcmc.preconditioners import Blocks, colour
+from numpyro_fourier.almond.mcmc.preconditioners import Blocks, apply_factor
 
 HEAVY_DIM = 3  # heavy tails are safe, but their cost multiplies over dimensions
 _AT_ONCE = 2**21  # numbers
@@ -41,10 +41,10 @@ class Proposal(NamedTuple):
             x = (2 * p - 1) / np.sqrt(2 * p * (1 - p))  # Student's t with 2 degrees of freedom
         else:
             x = 0.6 * special.logit(p)
-        return self.mean + colour(self.factor, x), self._log_prob(x)
+        return self.mean + apply_factor(self.factor, x), self._log_prob(x)
 
     def log_prob(self, z: np.ndarray) -> np.ndarray:
-        return self._log_prob(colour(Blocks(self.factor).inverse, z - self.mean))
+        return self._log_prob(apply_factor(Blocks(self.factor).inverse, z - self.mean))
 
     def _log_prob(self, x: np.ndarray) -> np.ndarray:
         if x.shape[-1] <= HEAVY_DIM:
@@ -86,8 +86,8 @@ def _evaluated(chains: Chains, z: np.ndarray, prior: bool) -> tuple[np.ndarray, 
     units = np.where(found.units < np.inf, found.units, -np.inf)
     if not prior:
         return units, units
-    drawn = {s.name: np.full((1, *s.shape, *s.event), s.drawable) for s in joint.sites.latents}
-    drawn = joint.packing.pack(drawn, np.zeros(z[:1].shape, bool))
+    marks = {s.name: np.full((1, *s.shape, *s.event), s.drawable) for s in joint.sites.latents}
+    drawn = joint.packing.pack(marks, np.zeros(z[:1].shape, bool))
     density = found.prior + np.where(drawn, 0.0, standard_normal(z)).sum(-1)
     return units, np.where(density < np.inf, density, -np.inf)
 

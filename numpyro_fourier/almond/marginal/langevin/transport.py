@@ -6,6 +6,7 @@ import numpy as np
 
 from numpyro_fourier.almond.backend import finite
 from numpyro_fourier.almond.mcmc import curvature
+from numpyro_fourier.almond.mcmc.curvature import natural_scale
 from numpyro_fourier.almond.mcmc.draws import Chains, has_narrow_modes
 from numpyro_fourier.almond.mcmc.preconditioners import (
     Gaussian,
@@ -15,7 +16,6 @@ from numpyro_fourier.almond.mcmc.preconditioners import (
     precondition,
     times,
 )
-from numpyro_fourier.almond.optim.newton import natural_scale
 
 _NUDGE = 1e-2  # of a direction's step, over which a Hessian changes linearly
 _WEIGHT_STEP = 1.0  # over which a network bends, even if a weight's curvature cancels by chance
