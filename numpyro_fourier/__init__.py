@@ -2,7 +2,7 @@
 
 from numpyro_fourier.almond.implicit import implicit_prior
 from numpyro_fourier.almond.inference import ALMOND
-from numpyro_fourier.almond.marginal.langevin.likelihood import MarginalLikelihood
+from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
 from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.results.comparison import compare, likelihood_ratio_test
 from numpyro_fourier.almond.results.fitted import ALMONDFit

@@ -17,7 +17,7 @@ from numpyro.optim import Minimize, _NumPyroOptim, optax_to_numpyro
 
 from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.joint import Joint
-from numpyro_fourier.almond.marginal.langevin.likelihood import MarginalLikelihood, height
+from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
 from numpyro_fourier.almond.mcmc import schedules
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, Kernel
@@ -26,9 +26,10 @@ from numpyro_fourier.almond.model.compilation import jitted
 from numpyro_fourier.almond.model.description import describe
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim import loop
-from numpyro_fourier.almond.optim.analysis import PRECISE
+from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.maximum import maximise
 from numpyro_fourier.almond.optim.step import Settings
+from numpyro_fourier.almond.optim.tolerances import PRECISE
 from numpyro_fourier.almond.results import assessment, sampling, values
 from numpyro_fourier.almond.results.assessment import warn
 from numpyro_fourier.almond.results.fitted import ALMONDFit
@@ -159,6 +160,7 @@ class ALMOND:
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         progress_bar: bool = True,
+        integration: str = "auto",
         **kwargs: Any,
     ) -> ALMONDFit:
         """Fit until the estimates have settled, and work out errors, likelihood and verdict.
@@ -183,6 +185,7 @@ class ALMOND:
         """
         if precision not in ("float64", "float32"):
             raise ValueError(f'`precision` is {precision!r}. Choose "float64" or "float32".')
+        compute = integration == "auto"
         _check_one_start(init_state, init_params)
         max_steps, rng, labels = (
             whole(max_steps, "max_steps"),
@@ -200,7 +203,8 @@ class ALMOND:
             course.record(start.holding(joint, state, fixed, self._settings.optim))
             assessment.check_request(joint, course.state, robust, labels)
             goal = PRECISE._replace(effort=self._effort(joint, state.theta))
-            maximum = maximise(course, joint, call, self._settings, max_steps, goal, rng)
+            approach = Approach(course, joint, call, self._settings, max_steps, compute, rng)
+            maximum = maximise(approach, goal)
             course.phase("done")
             course.bar.close()
             return ALMONDFit(course.result(), maximum, self._settings, robust, labels)
@@ -440,7 +444,8 @@ class ALMOND:
             mixing,
             rng,
         ):
-            here = height(chains, rng)
+            marginal, mixing = assessment.marginal_at(chains, mixing)
+            here = marginal.value(rng)
         warn(here.complaint, mixing.complaint)
         return here.likelihood
 
@@ -462,7 +467,8 @@ class ALMOND:
             mixing,
             rng,
         ):
-            errors = assessment.standard_errors(chains, self._effort(*chains[:2]), rng)
+            marginal, mixing = assessment.marginal_at(chains, mixing)
+            errors = assessment.standard_errors(marginal, self._effort(*chains[:2]), rng)
         warn(mixing.complaint)
         return jax.tree.map(lambda x: jnp.asarray(x, float), errors)
 

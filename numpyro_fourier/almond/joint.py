@@ -172,15 +172,6 @@ class Joint:
             return found
         return found._replace(slope=namespace(theta).where(spare, -dz[:, None], found.slope))
 
-    def unit_scores(self, theta: Array, z: Array, dtheta: Array) -> Array:
-        """From the host: the slope of each unit's weighted terms along each row of ``dtheta``."""
-
-        def reduce(terms: Params) -> Array:
-            flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in terms.items()}
-            return self.packing.by_unit(flat).reshape(-1, len(dtheta), z.shape[1])
-
-        return self.programs.slopes(theta, dtheta, self.packing.unpack(z), reduce=reduce)
-
     def products(self, theta: Array, z: Array, dz: Array, weights: Array) -> Array:
         """The Hessian in the latents of one chain, ``z``, times each row of ``dz``."""
         at = {name: x[0] for name, x in self.packing.unpack(z[None]).items()}

@@ -18,7 +18,9 @@ def _start(joint: Joint, theta: np.ndarray, z: np.ndarray) -> np.ndarray:
     """For each unit the better of zero and a fixed draw, so that no key matters, or else ``z``."""
     drawn = joint.packing.pack(Probe(joint.programs, theta).draw(theta), 0 * z)
     tried = np.concatenate([z, 0 * z, drawn])
-    values = np.nan_to_num(joint.evaluate(theta, tried).units, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+    values = np.nan_to_num(
+        joint.evaluate(theta, tried).units, nan=-np.inf, posinf=-np.inf, neginf=-np.inf
+    )
     values[0] = -np.inf
     return tried[values.argmax(0), np.arange(z.shape[1])][None]
 

@@ -99,7 +99,9 @@ class Computed(Marginal):
         check_finite(matrix, error, change)
         sides = np.array([1.0, -1.0])
         return Information(
-            matrix + sides[:, None, None] * error, gradient + sides[:, None] * change, complete.scale
+            matrix + sides[:, None, None] * error,
+            gradient + sides[:, None] * change,
+            complete.scale,
         )
 
     def unit_scores(self, basis: np.ndarray, steps: np.ndarray) -> np.ndarray:

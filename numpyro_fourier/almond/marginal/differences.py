@@ -53,7 +53,9 @@ class _Axes:
         self.axes, self.back = self.unit * self.lengths, vectors.T * scale / self.lengths[:, None]
         self.curvature, self.moves = abs(values) * self.lengths**2, directions.basis @ self.axes
 
-    def central(self, marginal: "Computed", steps: np.ndarray, rng: Rng | None = None) -> np.ndarray:
+    def central(
+        self, marginal: "Computed", steps: np.ndarray, rng: Rng | None = None
+    ) -> np.ndarray:
         """The matrix times each row of steps. With ``rng`` the nodes follow, as wide ones need."""
         thetas = marginal.theta + np.concatenate([-steps, steps]) @ self.moves.T
         if rng and marginal.joint.sites.latents:
@@ -70,7 +72,7 @@ class _Axes:
         """And the least error that its diagonal has."""
         if forward:
             step = self.step / 8
-            found = (marginal.gradient - marginal.gradients(marginal.theta + step * self.moves.T))
+            found = marginal.gradient - marginal.gradients(marginal.theta + step * self.moves.T)
             found = found @ self.moves / step
         else:
             step = self.step**2
@@ -103,7 +105,9 @@ def _across_kinks(
     if not marginal.joint.sites.latents:  # which would smooth it; this is Hall and Sheather's rate
         steps = 1.5 * marginal.joint.size ** (1 / 6) * np.minimum(1 / axes.lengths, 1.0)
         steps = np.minimum(steps, _WIDE / abs(axes.axes[bounded]).max(0, initial=0.0))
-    found, shorter = (axes.central(marginal, np.diag(x), rng) / x[:, None] for x in (steps, steps / 2))
+    found, shorter = (
+        axes.central(marginal, np.diag(x), rng) / x[:, None] for x in (steps, steps / 2)
+    )
     return (found + found.T) / 2, abs(found - shorter).diagonal()
 
 
@@ -127,9 +131,15 @@ def observed(
         return axes.in_basis(matrix, error)
     if _is_kinked(axes, used, matrix, signs, rng):
         return axes.in_basis(*_across_kinks(axes, fine, directions.all_bounded, signs, rng))
-    if _relative_error(matrix + np.diag(least), error, axes.axes[: directions.reported or None]) < _GOOD:
+    if (
+        _relative_error(matrix + np.diag(least), error, axes.axes[: directions.reported or None])
+        < _GOOD
+    ):
         return axes.in_basis(matrix, error)
-    first, axes = axes.in_basis(matrix, error), _Axes(axes.in_basis(matrix, error)[0], directions, complete)
+    first, axes = (
+        axes.in_basis(matrix, error),
+        _Axes(axes.in_basis(matrix, error)[0], directions, complete),
+    )
     matrix, least = axes.matrix(fine, False)
     error = np.maximum(abs(matrix @ signs - axes.probe(check, signs)), least)
     return axes.in_basis(matrix, error) if np.isfinite(error).all() else first

@@ -15,7 +15,7 @@ from numpyro_fourier.almond.marginal.protocol import GOAL, IMPOSSIBLE, Integrati
 from numpyro_fourier.almond.mcmc import curvature, factors, kernels
 from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
 from numpyro_fourier.almond.mcmc.draws import Rng
-from numpyro_fourier.almond.mcmc.preconditioners import Blocks, Gaussian, diagonal_of, gaussian
+from numpyro_fourier.almond.mcmc.preconditioners import Gaussian, diagonal_of, gaussian
 from numpyro_fourier.almond.model.probe import Probe
 
 _REFINEMENTS = 3  # Newton steps, of which the later only undo rounding
@@ -23,6 +23,7 @@ _REACHES = (1.0, 30.0)  # posterior sds, at which the density must be quadratic
 _NUDGE = 0.3  # of the params, since a term may start with a size of zero
 _ROUNDING = 1e3  # times epsilon, relative to the largest value of the density
 _AT_ONCE = 2**22  # numbers
+_CHANGE = 1e-4  # share by which a difference changes the precision
 _TRACE_PRICE = 4  # evaluations that cost as much as one colour of a Hessian at two params
 
 
@@ -48,7 +49,9 @@ class Plain(Computed):
 
     @property
     def objective(self) -> float:
-        return float(np.nan_to_num(self._here.total[0], nan=-np.inf, posinf=-np.inf, neginf=-np.inf))
+        return float(
+            np.nan_to_num(self._here.total[0], nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+        )
 
     @property
     def gradient(self) -> np.ndarray:
@@ -159,14 +162,10 @@ class Exact(Computed):
         at_once = max(1, _AT_ONCE // self.start.size)
         for first in range(0, dim, at_once):
             noise = np.eye(min(at_once, dim - first), dim, first)[:, None].repeat(units, 1)
-            offsets = dim**0.5 * self._offsets(noise)
+            offsets = dim**0.5 * self.posterior.about.scaled(noise)
             z = found.mode + np.concatenate([offsets, -offsets])
             total += self.joint.evaluate(self.theta, z).score.sum(0)
         return total / (2 * dim)
-
-    def _offsets(self, noise: np.ndarray) -> np.ndarray:
-        about = self.posterior.about
-        return about.scaled(noise) if isinstance(about, Blocks) else about.solve(about.root(noise))
 
     @property
     def _by_traces(self) -> bool:
@@ -177,19 +176,26 @@ class Exact(Computed):
     def _log_det_gradient(self) -> np.ndarray:
         """By differences of the precision, in each param that it depends on."""
         joint, found, theta = self.joint, self.posterior, self.theta
-        assert joint.structure.pattern is not None
-        weights, z = found.here.weights[0], found.mode + self._offsets(self._signs)
+        assert (pattern := joint.structure.pattern) is not None
+        weights, offsets = found.here.weights[0], _REACHES[-1] * found.about.scaled(self._signs)
         # A score that is linear in the latents shows a param that the precision does not read.
-        ends = joint.evaluate(theta, np.concatenate([z, 2 * found.mode - z])).score
+        ends = joint.evaluate(theta, found.mode + np.concatenate([offsets, -offsets])).score
         bend = abs(ends.mean(0) - found.here.score[0])
-        reads = bend > _ROUNDING * epsilon() * (abs(ends).max(0) + abs(theta) * 0)
-        result = np.zeros(len(theta))
-        for j in np.flatnonzero(reads):
-            # Over this step the precision changes by about the same share, whatever the units.
-            step = min(epsilon() ** 0.3 * max(1.0, abs(theta[j])), np.inf)
-            move = step * (np.arange(len(theta)) == j)
-            above, below = (self._precision(theta + x, found.mode, weights) for x in (move, -move))
-            result[j] = weights @ found.about.trace_of_solve((above - below) / (2 * step))
+        sds = diagonal_of(joint.structure, found.precision).ravel() ** -0.5
+        result, share = np.zeros(len(theta)), max(_CHANGE, epsilon() ** (1 / 3))
+        for j in np.flatnonzero(bend > epsilon() ** 0.5 * abs(ends).max(0)):
+            step = share
+            for _ in range(_REFINEMENTS):  # in case the param has units
+                move = step * (np.arange(len(theta)) == j)
+                above, below = (
+                    self._precision(theta + x, found.mode, weights) for x in (move, -move)
+                )
+                change = (above - below) / (2 * step)
+                size = step * abs(change * sds[pattern.rows] * sds[pattern.columns]).max()
+                if size == 0 or share / 1e4 < size < 10 * share:
+                    break
+                step = min(step * share / size, 1e4 * step)
+            result[j] = weights @ found.about.trace_of_solve(change)
         return result
 
     @property
@@ -206,7 +212,9 @@ class Exact(Computed):
     def position(self) -> np.ndarray:
         if not self._posterior:
             return self.start
-        return self.posterior.mode + np.array([[[1.0]], [[-1.0]]]) * self._offsets(self._signs)
+        return self.posterior.mode + np.array([[[1.0]], [[-1.0]]]) * self.posterior.about.scaled(
+            self._signs
+        )
 
     @property
     def tuning(self) -> Tuning:
@@ -224,10 +232,12 @@ class Exact(Computed):
 
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         noise = rng.standard_normal((count, *self.start.shape[1:]))
-        return self.posterior.mode + self._offsets(noise)
+        return self.posterior.mode + self.posterior.about.scaled(noise)
 
     def nearby(self, theta: np.ndarray) -> Self:
-        return replace(self, theta=theta, start=self.posterior.mode if self._posterior else self.start)
+        return replace(
+            self, theta=theta, start=self.posterior.mode if self._posterior else self.start
+        )
 
     def at(self, theta: np.ndarray, rng: Rng) -> Self:
         return self.nearby(theta)
@@ -242,7 +252,7 @@ class Exact(Computed):
             return None
         rng, mode = np.random.default_rng(0), self.posterior.mode
         noise = rng.standard_normal((len(_REACHES), *mode.shape[1:]))
-        far = mode + np.reshape(_REACHES, (-1, 1, 1)) * self._offsets(noise)
+        far = mode + np.reshape(_REACHES, (-1, 1, 1)) * self.posterior.about.scaled(noise)
         return self if is_quadratic(self.joint, self.theta, mode, far) else None
 
 
@@ -256,7 +266,9 @@ def is_quadratic(joint: Joint, theta: np.ndarray, start: np.ndarray, ends: np.nd
     slopes = found.slope.reshape(len(stops), *ends.shape)
     along, t = (slopes * lines).sum(-1), stops[:, None, None]
     bend = along[1] - along[0]
-    off = abs(values - values[0] - t * along[0] - t**2 * bend / 2) + abs(along - along[0] - t * bend)
+    off = abs(values - values[0] - t * along[0] - t**2 * bend / 2) + abs(
+        along - along[0] - t * bend
+    )
     # A latent is itself rounded, by a share of its size.
     size = (abs(values) + (abs(slopes) * (abs(start) + abs(ends))).sum(-1)).max(0)
     return bool((off <= _ROUNDING * epsilon() * (1 + size) + epsilon() ** 0.5).all())
@@ -267,6 +279,8 @@ def gaussian_posterior(joint: Joint, theta: np.ndarray, start: np.ndarray) -> Ex
     probe = Probe(joint.programs, theta)
     ends = joint.packing.pack(probe.draw(theta), start) + probe.rng.standard_normal(start.shape)
     for at in (theta, probe.nudged(theta, _NUDGE)):
-        if np.isfinite(joint.evaluate(at, ends).total).all() and not is_quadratic(joint, at, start, ends):
+        if np.isfinite(joint.evaluate(at, ends).total).all() and not is_quadratic(
+            joint, at, start, ends
+        ):
             return None
     return Exact(joint, theta, start).checked(np.zeros((len(theta), 0)))

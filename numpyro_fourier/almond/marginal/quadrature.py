@@ -16,7 +16,7 @@ from numpyro_fourier.almond.joint import Joint, standard_normal
 from numpyro_fourier.almond.marginal import rules, terms
 from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
 from numpyro_fourier.almond.marginal.differences import Resolutions
-from numpyro_fourier.almond.marginal.placement import Placement, at_modes, turned
+from numpyro_fourier.almond.marginal.placement import Placement, at_modes
 from numpyro_fourier.almond.marginal.protocol import GOAL, IMPOSSIBLE, Integration, Value
 from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
 from numpyro_fourier.almond.mcmc.draws import Rng
@@ -200,7 +200,9 @@ class Quadrature(Computed):
             accurate = change / self.overstatement < shift + epsilon() ** 0.3
         if not accurate:
             return self.finer if self.affords(more) else None
-        return self if self.floor is not None or not self.finer._misses_a_mode() else self._widened()
+        return (
+            self if self.floor is not None or not self.finer._misses_a_mode() else self._widened()
+        )
 
     def _from_prior(self, count: int) -> np.ndarray:
         drawn = Probe(self.joint.programs, self.theta).draw(self.theta, count)
@@ -216,7 +218,9 @@ class Quadrature(Computed):
             # Flatter than the whole posterior, a climb has stopped on a ledge, not at a mode.
             volume = np.minimum(mode.log_volume(), self.placement.log_volume() + dim)
             mass = np.exp(height + volume + dim / 2 * math.log(2 * math.pi) - self.integrals)
-            offset = np.linalg.solve(self.placement.factor, (mode.mean - self.placement.mean)[..., None])
+            offset = np.linalg.solve(
+                self.placement.factor, (mode.mean - self.placement.mean)[..., None]
+            )
             for unit in np.flatnonzero((mass > _OTHER_MODE) & ((offset**2).sum((1, 2)) > 4 + dim)):
                 beyond = self.rule.nodes @ offset[unit, :, 0] > 0.7 * (offset[unit] ** 2).sum()
                 if self.shares[beyond, unit].sum() < min(mass[unit], 1.0) / 10:
@@ -240,7 +244,9 @@ class Quadrature(Computed):
 
     def _may_serve(self, level: int) -> bool:
         """Gauss-Hermite rules are no use where the fit has needed more."""
-        return level == self.level or (level < len(rules.HERMITE)) == (self.level < len(rules.HERMITE))
+        return level == self.level or (level < len(rules.HERMITE)) == (
+            self.level < len(rules.HERMITE)
+        )
 
     @cached_property
     def position(self) -> np.ndarray:
@@ -283,4 +289,6 @@ class Quadrature(Computed):
     def _first_level(self) -> int:
         if any(site.series for site in self.joint.sites.samples):
             return len(rules.HERMITE)
-        return max(1, sum(self.size(k) * self.joint.cost < _FREE for k in range(1, len(rules.HERMITE))))
+        return max(
+            1, sum(self.size(k) * self.joint.cost < _FREE for k in range(1, len(rules.HERMITE)))
+        )

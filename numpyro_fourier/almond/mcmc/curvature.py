@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_fourier.almond.backend import Array, namespace
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc.preconditioners import has_matrix, matrix_shape, times
+from numpyro_fourier.almond.model.structure import Structure
 
 _PLENTY = 100_000  # numbers in one chain, whose own average is then good enough
 _PRODUCT_WORK = 2e7  # numbers to differentiate for one sparse Hessian, over all chains
@@ -54,6 +55,16 @@ def sparse_precision(joint: Joint, theta: Array, z: Array, weights: Array) -> Ar
     # One point alone is best placed in the middle.
     points = z[:count] if count > 1 else z.mean(0, keepdims=True)
     return (jax.lax.map(at, points) if xp is not np else np.array([*map(at, points)])).mean(0)
+
+
+def passes_for_precision(structure: Structure) -> int:
+    """Over the data, by ``quadratic_precision``."""
+    return structure.packing.dim if structure.pattern is None else len(structure.pattern.directions)
+
+
+def quadratic_precision(joint: Joint, theta: Array, z: Array, weights: Array) -> Array:
+    """From the host, at one chain, of a log density that is quadratic in the latents."""
+    return measure(joint, theta, z, np.zeros((0, 0)), weights).precision
 
 
 def measure(

@@ -96,6 +96,15 @@ def _tuned(chains: Chains, rng: Rng, sweeps: int) -> Chains:
     return chains
 
 
+def adapted(chains: Chains, rng: Rng, sweeps: int) -> Chains:
+    """With step sizes tuned, where the preconditioner is known already."""
+    for _ in range(sweeps if chains.position.size else 0):
+        chains, acceptance = swept(chains, rng)
+        tuning = adapt(chains.joint.structure, chains.tuning, acceptance.mean(0))
+        chains = chains._replace(tuning=tuning)
+    return chains
+
+
 def started(joint: Joint, theta: np.ndarray, z: np.ndarray, rng: Rng) -> Chains:
     """Chains from positions that may be far out, tuned from nothing."""
     z = positions.approach(joint, theta, z, rng)
@@ -159,7 +168,7 @@ class Watch:
         )
 
 
-def mixed(chains: Chains, rng: Rng) -> tuple[Chains, Mixing]:
+def mixed(chains: Chains, rng: Rng, patient: bool = True) -> tuple[Chains, Mixing]:
     """Run the chains until they agree, or until it is clear that they will not soon."""
     thinning, cost = 1, chains.joint.cost * len(chains.position) * (_num_moves(chains) + 3)
     while True:
@@ -172,6 +181,6 @@ def mixed(chains: Chains, rng: Rng) -> tuple[Chains, Mixing]:
                 break
         mixing, thinning = watch.mixing(), 4 * thinning
         spent = thinning > _LONGEST_THINNING or thinning * _RHAT_DRAWS * cost > _WARM_UP_WORK
-        if spent or not mixing.complaint:
+        if spent or not (patient and mixing.complaint):
             return chains, mixing
         chains = _tuned(chains, rng, _FIRST_SWEEPS)

@@ -81,7 +81,7 @@ def approach(
     at_once = searches if structure.pattern is None and searches <= joint.programs.width else 1
     for k in range(searches // at_once):
         rows = np.flatnonzero(np.arange(len(z)) % searches // at_once == k)
-        moved, mode, about = _climb(joint, theta, z[rows[:at_once]])
+        moved, mode, about = climb(joint, theta, z[rows[:at_once]])
         if moved.any():
             own, (_, units, dim) = np.arange(len(rows)) % at_once, z.shape
             noise = rng.standard_normal((-(-len(rows) // at_once), at_once * units, dim))
@@ -109,8 +109,11 @@ def _gaussian_at(joint: Joint, theta: np.ndarray, z: np.ndarray, weights: np.nda
     return gaussian(structure, precondition(structure, precision, nothing, nothing))
 
 
-def _climb(joint: Joint, theta: np.ndarray, z: np.ndarray) -> tuple:
-    """Which units moved, to where, and the Gaussian there."""
+def climb(joint: Joint, theta: np.ndarray, z: np.ndarray, near: float | None = None) -> tuple:
+    """Which units moved, to where, and the Gaussian there.
+
+    ``near`` is a squared Newton step at which to stop. Without it, only units far out move.
+    """
     moved, stuck = np.zeros((2, *z.shape[:2]), bool)
     masses: list[float] = []
     before: tuple = ()
@@ -126,7 +129,7 @@ def _climb(joint: Joint, theta: np.ndarray, z: np.ndarray) -> tuple:
             before = moved, z, about
         change = finite(about.solve(here.slope.reshape(1, -1, z.shape[2]))).reshape(z.shape)
         # Once under way a unit goes on to the mode, about which its draws are then spread.
-        limit = np.where(moved, z.shape[2] / 2, _typical(z.shape[2]))
+        limit = near or np.where(moved, z.shape[2] / 2, _typical(z.shape[2]))
         lost = ((change * here.slope).sum(-1) > limit) & ~stuck
         if not lost.any():
             break

@@ -82,6 +82,10 @@ class Blocks(NamedTuple):
         """Standard normal noise, given the precision as its covariance."""
         return apply_factor(self.inverse, noise, transpose=True)
 
+    def scaled(self, noise: np.ndarray) -> np.ndarray:
+        """Standard normal noise, given the covariance."""
+        return apply_factor(self.factor, noise)
+
     def times(self, x: np.ndarray) -> np.ndarray:
         return self.root(apply_factor(self.inverse, x))
 
@@ -114,6 +118,9 @@ class Sparse(NamedTuple):
 
     def root(self, noise: Array) -> Array:
         return _on_host(factors.root, noise, self.pattern, self.values)
+
+    def scaled(self, noise: Array) -> Array:
+        return self.solve(self.root(noise))
 
     def times(self, x: Array) -> Array:
         return times(self.pattern, self.values, x)

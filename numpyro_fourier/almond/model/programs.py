@@ -23,6 +23,7 @@ from numpyro_fourier.almond.model.compilation import (
     jitted,
     to_model,
 )
+from numpyro_fourier.almond.model.packing import Packing
 from numpyro_fourier.almond.model.params import ParamSpace
 from numpyro_fourier.almond.model.reader import (
     Reader,
@@ -41,6 +42,8 @@ _BLOCK, _WIDTHS = 16, 4
 _LARGE_ROW = 2**18
 # Numbers that stay in cache, up to which traced evaluations are vectorised and not looped.
 _VECTOR_SIZE = 2**21
+# Numbers in a block of a quadrature's nodes, which share all that reads the params alone.
+_NODES_SIZE, _MOST_NODES = 2**17, 32
 
 
 class Values(NamedTuple):
@@ -108,7 +111,7 @@ class Programs:
         """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
         leaves, treedef, ready = self._flat
         if fn not in ready:
-            hot = fn in (_evaluations, _products, _slopes, _tangents)
+            hot = fn in (_evaluations, _products, _tangents, _at_nodes, _weighted_scores)
             ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs, hot=hot)
         return ready[fn]
 
@@ -170,9 +173,27 @@ class Programs:
             return mapped(lambda dz: _product(self, theta, z, dz), dz, self.sites.size)
         return self.run(_products, dz, shared=(theta, z), width=max(8, self.width))
 
-    def slopes(self, theta: Array, dtheta: Array, z: Params, **options: Any) -> Any:
-        """From the host: the terms' slopes along rows of ``dtheta``, in forward mode."""
-        return self.run(_slopes, z, shared=(theta, dtheta), width=min(4, self.width), **options)
+    @property
+    def _nodes_at_once(self) -> int:
+        return 2 ** int(np.clip(np.log2(_NODES_SIZE / self.sites.size), 0, np.log2(_MOST_NODES)))
+
+    def prepare_nodes(self, packing: Packing) -> None:
+        """Start compiling ``at_nodes`` and ``weighted_score``."""
+        z = np.zeros((self._nodes_at_once, packing.num_units, packing.dim))
+        inputs = jax.tree.map(to_model, (packing, np.zeros(self.space.size), z, z[..., 0]))
+        self.compiled(_at_nodes, *inputs[:3])
+        self.compiled(_weighted_scores, *inputs)
+
+    def at_nodes(self, packing: Packing, theta: Array, z: Array) -> tuple[Array, Array]:
+        """From the host, at rows of packed latents: each unit's terms, and those in no unit."""
+        return self.run(_at_nodes, z, shared=(packing, theta), width=self._nodes_at_once)
+
+    def weighted_score(self, packing: Packing, theta: Array, z: Array, weights: Array) -> Array:
+        """From the host: the score, where each unit weighs the rows of ``z`` in its own way."""
+        if spare := -len(z) % self._nodes_at_once:
+            z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
+        options = {"shared": (packing, theta), "width": self._nodes_at_once}
+        return self.run(_weighted_scores, z, weights, **options).sum(0)
 
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
@@ -278,11 +299,24 @@ def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
     return jax.jvp(lambda z: _evaluate(programs, theta, z).slope, (z,), (dz,))[1]
 
 
-def _slope(programs: Programs, theta: Array, dtheta: Array, z: Params) -> Params:
-    def terms(theta: Array) -> Params:
-        return programs.terms(programs.space.unravel(theta), z)[0]
+def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tuple[Array, Array]:
+    latents = {name: x[0] for name, x in packing.unpack(z[None]).items()}
+    terms = programs.terms(programs.space.unravel(theta), latents)[0]
+    rest = {name: x for name, x in terms.items() if name not in dict(packing.term_axes)}
+    for name, units in packing.term_units.items():
+        rest[name] = jnp.where(units == packing.num_units, terms[name], 0.0)
+    return packing.by_unit({name: x[None] for name, x in terms.items()})[0], _total(rest)
 
-    return jax.vmap(lambda x: jax.jvp(terms, (theta,), (x,))[1])(dtheta)
+
+def _weighted_scores(
+    programs: Programs, packing: Packing, theta: Array, z: Array, weights: Array
+) -> Array:
+    def total(theta: Array) -> tuple[Array, None]:
+        units, rest = _at_nodes(programs, packing, theta, z)
+        # The rest is the same in every row, and any one unit's weights sum to 1.
+        return (weights * units).sum() + weights[:, 0] @ rest, None
+
+    return programs.gradient(total, theta)[0][0][None]
 
 
 def _redraw(programs: Programs, theta: Array, z: Params, seed: Array, fresh: Array) -> Params:
@@ -307,4 +341,4 @@ def _evaluations(programs: Programs, index: Array, theta: Array, z: Params) -> V
 
 
 _curvatures, _redraws, _tangents = _by_row(_curvature), _by_row(_redraw), _by_row(_tangent)
-_products, _slopes = _by_row(_product, shared=2), _by_row(_slope, shared=2)
+_products, _at_nodes = _by_row(_product, shared=2), _by_row(_at_node, shared=2)

@@ -1,208 +1,169 @@
-"""Fitting until the estimates have settled.
+"""The maximiser: a state, a step, and a stopping rule.
 
-ALMOND's steps bring the params near. Then each further step runs the chains for as long as it takes
-to know the observed information and the gradient, and is Newton's.
+Once the params are near, each round measures the information and the gradient, and steps by them.
+At a stop the boundaries are checked, and the search goes on if they show a higher point.
 """
 
-from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_fourier.almond.joint import Joint
-from numpyro_fourier.almond.marginal.langevin.likelihood import GOAL, Height, height
-from numpyro_fourier.almond.mcmc import draws
-from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
-from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
-from numpyro_fourier.almond.model.arguments import Call
-from numpyro_fourier.almond.model.probe import Probe
-from numpyro_fourier.almond.model.structure import pack_units
-from numpyro_fourier.almond.optim import smoothness, verdict
-from numpyro_fourier.almond.optim.analysis import SETTLED, Goal, analyse, is_projected
-from numpyro_fourier.almond.optim.loop import Course
-from numpyro_fourier.almond.optim.newton import NewtonState
-from numpyro_fourier.almond.optim.step import Settings
-from numpyro_fourier.almond.optim.steps import SAFE_GAIN, SETTLED_GAIN, is_safe, newton_step
-from numpyro_fourier.almond.optim.surroundings import Surroundings, explore
-from numpyro_fourier.almond.state import resume, sharding, start
-from numpyro_fourier.almond.state.state import ALMONDState, History
+from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
+from numpyro_fourier.almond.marginal.protocol import GOAL, Marginal, Value
+from numpyro_fourier.almond.mcmc.draws import Chains, Mixing
+from numpyro_fourier.almond.optim import smoothness, tolerances, verdict
+from numpyro_fourier.almond.optim.analysis import Analysis, analyse, by_score_squares, directions_of
+from numpyro_fourier.almond.optim.approach import Approach
+from numpyro_fourier.almond.optim.boundaries import Findings, check_boundaries
+from numpyro_fourier.almond.optim.newton_steps import last_step, newton_step
+from numpyro_fourier.almond.optim.quasi_newton import Curvature
+from numpyro_fourier.almond.optim.tolerances import Distance, Goal
 
-_FIRST_STEPS, _FIRST_COMPILED_STEPS = 100, 250
-_LEAST_STEPS = 6
-_NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
-_PATIENCE = 3  # steps within the verdict's tolerance, after which no more is asked
-_MAX_NEWTON_STEPS, _MAX_SETBACKS = 60, 3
-_MOST_EFFORT = 8.0  # times the usual work, for a gradient too noisy to confirm convergence
+_ROUNDS_A_RESTART = 5
+
+
+class Stop(Enum):
+    SETTLED = "the estimates have settled"
+    NO_NEARER = "the estimates are near, and further steps bring them no nearer"
+    STALLED = "no step gains"
+    OUT_OF_STEPS = "max_steps is reached"
+
+
+class Search(NamedTuple):
+    analysis: Analysis
+    goal: Goal
+    retuned: bool = False  # whether the analysis is under a smoothness that has just been changed
+    rounds: int = 0
+    setbacks: int = 0  # steps that gained nothing
+    tolerable: int = 0  # rounds that ended near the maximum
 
 
 class Maximum(NamedTuple):
     """What is known at the estimates."""
 
-    surroundings: Surroundings
-    here: Height
+    findings: Findings
+    here: Value
+    chains: Chains
     mixing: Mixing
+    stop: Stop | None = None
 
 
-def num_chains(joint: Joint, least: int) -> int:
-    """Chains for a report: as many as one call takes anyway."""
-    return max(4, least, joint.programs.width) if joint.sites.latents else 1
+def stopping_reason(
+    search: Search, settled: Distance, steps_left: int, confirm: bool
+) -> Stop | None:
+    """None to go on. With ``confirm``, a gradient too noisy to show convergence is a reason to."""
+    analysis = search.analysis
+    noisy = confirm and search.goal.effort < tolerances.MOST_EFFORT
+    if not (search.retuned or (noisy and verdict.is_unconfirmed(analysis))):
+        if not analysis.is_beyond(settled):
+            return Stop.SETTLED
+        if search.tolerable > tolerances.PATIENCE:
+            return Stop.NO_NEARER
+    if steps_left <= 0:
+        return Stop.OUT_OF_STEPS
+    stalled = search.setbacks > tolerances.MAX_SETBACKS or search.rounds >= tolerances.MAX_ROUNDS
+    return Stop.STALLED if stalled else None
 
 
-def _after(state: ALMONDState, chains: Chains) -> tuple[ALMONDState, list[float]]:
-    """The state one step later, at these chains, and the loss."""
-    joint, theta, z, tuning = chains
-    loss, size = -float(np.nanmean(joint.evaluate(theta, z[:4]).total)), state.space.newton.size
-    means = (x.mean() if x.size else np.nan for x in (tuning.acceptance, np.exp(tuning.log_step)))
-    length = state.history.chain_length.max()
-    row = History._make((state.step + 1, loss, *means, length, theta[:size], theta[:size]))
-    optim, rest = state.optim_state, np.zeros(size)
-    return replace(
-        state,
-        step=np.asarray(state.step + 1),
-        theta=theta,
-        average=theta,
-        strengths=joint.programs.strengths,
-        optim_state=optim._replace(velocity=rest, travelled=rest),
-        position=z[: len(state.position)],
-        tuning=tuning._replace(cross=state.tuning.cross, anchor=0 * tuning.anchor),
-        next_refresh=np.zeros((), np.int32),
-        history=state.history.with_row(row, np.True_),
-    ), [loss]
+def _curvature(analysis: Analysis) -> Curvature:
+    found, bounded = analysis.information, analysis.directions.all_bounded
+    # No flatter than its own error, nor a logarithm so flat that a step would leave the region.
+    matrix = found.matrix.mean(0) + np.diag(found.matrix.std(0).diagonal() + bounded / 10)
+    return Curvature.of(matrix, found.scale)
 
 
-class _Search:
-    def __init__(
-        self,
-        course: Course,
-        joint: Joint,
-        spread: Call,
-        settings: Settings,
-        max_steps: int,
-        rng: Rng,
-    ) -> None:
-        self.course, self.joint, self.spread, self.settings = course, joint, spread, settings
-        self.last_step, self.rng, space = course.steps + max_steps, rng, joint.programs.space
-        self.on_host = (
-            settings.optim is None
-            and type(settings.kernel) in (MALA, ULA)
-            and space.newton.size == space.size
-            and not (joint.sites.batching or sharding.is_spread(spread))
-        )
-        nuisance = course.state.free & space.marks(lambda site: site.nuisance)
-        # A series' score is too noisy for single Newton steps, unless a grid integrates it.
-        noisy = joint.structure.pattern is not None and any(s.series for s in joint.sites.samples)
-        default = isinstance(course.state.optim_state, NewtonState)
-        # In a network's weights the likelihood is too far from quadratic, however few they are.
-        network = (course.state.free & space.marks(lambda site: site.module)).any()
-        self.newton = default and not (noisy or network or is_projected(nuisance))
-        self.stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
+class _Maximiser:
+    """A ``refit`` is for data that are simulated, and skips the checks of chains."""
 
-    @property
-    def steps_left(self) -> int:
-        return self.last_step - self.course.steps
+    def __init__(self, approach: Approach, refit: bool) -> None:
+        self.approach, self.refit, self.rng = approach, refit, approach.rng
+        self.course, self.smoothing = approach.course, smoothness.Search()
 
-    def travel(self, least: int = _LEAST_STEPS) -> Chains:
-        """Take ALMOND's own steps, twice as many each time."""
-        course, count, calm = self.course, min(self.stretch, self.steps_left), 0
-        joint = self.joint = self.joint.with_programs(strengths=course.state.strengths)
-        self.stretch, near = 2 * self.stretch, _NEAR + len(course.state.theta) / 10
-        for k in range(count if self.on_host else 0):
-            course.advance(joint, self.settings, 1)
-            calm = calm + 1 if course.state.optim_state.remaining < near else 0
-            if calm >= 2 and k + 1 >= least and self.newton:
-                break
-        if not self.on_host:
-            course.record(resume.to_device(course.state, self.spread))
-            course.advance(resume.joint_of(self.spread, course.state), self.settings, count)
-            course.record(resume.to_host(course.state))
-        if self.on_host and self.newton:  # so few iterates are not worth averaging
-            course.record(replace(course.state, average=course.state.theta))
-        return self.chains()
+    def settled(self, marginal: Marginal) -> Distance:
+        if not self.approach.newton:
+            return tolerances.SETTLED_BY_AVERAGING
+        computed = isinstance(marginal, Computed)
+        return tolerances.SETTLED_BY_COMPUTING if computed else tolerances.SETTLED_BY_NEWTON
 
-    def chains(self) -> Chains:
-        state, joint = self.course.state, self.joint
-        chains = Chains(joint, state.average, state.position, state.tuning)
-        chains = chains.copies(num_chains(joint, len(state.position)))
-        if self.on_host and self.settings.kernel == MALA() and state.tuning.visits.all():
-            return draws.moved(chains, chains.theta, self.rng)
-        return draws.started(*chains[:3], self.rng)
+    def examined(self, marginal: Marginal, goal: Goal, before: Search | None = None) -> Search:
+        self.course.phase("standard errors")
+        free, going, analysis = self.course.state.free, self.approach.steps_left > 0, None
+        rounds, setbacks, tolerable = before[3:] if before else (0, 0, 0)
+        going &= rounds < tolerances.MAX_ROUNDS and setbacks <= tolerances.MAX_SETBACKS
+        if isinstance(marginal, Computed) and smoothness.is_chosen(marginal.joint) and going:
+            choosing = by_score_squares(marginal, directions_of(marginal, free, self.rng))
+        else:
+            choosing = analysis = analyse(marginal, free, self.rng, goal, going)
+        if going and (changed := self.smoothing.retuned(choosing)):
+            self.approach.set_strengths(changed.marginal.joint.programs.strengths)
+            return Search(changed, goal, True, rounds, setbacks)
+        analysis = analysis or analyse(marginal, free, self.rng, goal)
+        tolerable += not analysis.is_beyond(tolerances.TOLERABLE)
+        return Search(analysis, goal, False, rounds, setbacks, tolerable)
 
-    def record(self, chains: Chains) -> Chains:
-        self.course.record(*_after(self.course.state, chains))
-        return chains
-
-    def recoupled(self, theta: np.ndarray) -> bool:
-        """Whether latents are coupled here that were not at the start. The state then knows it."""
-        joint, course = self.joint, self.course
-        if joint.packing.num_units < 2 or joint.sites.batching:
-            return False
-        if pack_units(Probe(joint.programs, theta))[0].num_units >= joint.packing.num_units:
-            return False
-        self.joint, state = start.for_new_data(joint.programs, replace(course.state, theta=theta))
-        course.record(state)
-        return True
-
-
-def maximise(
-    course: Course,
-    joint: Joint,
-    spread: Call,
-    settings: Settings,
-    max_steps: int,
-    goal: Goal,
-    rng: Rng,
-    refit: bool = False,
-) -> Maximum:
-    """Go on from the course's state, on the host. A ``refit`` skips the checks of chains."""
-    search = _Search(course, joint, spread, settings, max_steps, rng)
-    chains, mixing, smoothing = search.travel(), None, smoothness.Search()
-    newton_steps = setbacks = tolerable = 0
-    while True:
-        course.phase("standard errors")
-        going = (
-            search.steps_left > 0 and setbacks <= _MAX_SETBACKS and newton_steps < _MAX_NEWTON_STEPS
-        )
-        analysis = analyse(chains, course.state.free, rng, goal, going)
-        if changed := going and smoothing.retuned(analysis):
-            analysis, tolerable = changed, 0
-            course.record(replace(course.state, strengths=analysis.chains.joint.programs.strengths))
-        strict = (SETTLED, SETTLED_GAIN) if search.newton else (verdict.TOLERANCE / 3, 0.5)
-        unsettled = verdict.still_to_go(analysis, *strict) and tolerable < _PATIENCE
-        if going and not (changed or unsettled or refit) and verdict.is_unconfirmed(analysis):
-            unsettled = goal.effort < _MOST_EFFORT
+    def step(self, search: Search) -> Search:
+        analysis, goal, approach = search.analysis, search.goal, self.approach
+        if not (search.retuned or analysis.is_beyond(self.settled(analysis.marginal))):
             goal = goal._replace(effort=2 * goal.effort)
-        tolerable += not verdict.still_to_go(analysis, verdict.TOLERANCE / 2, 0.3)
-        if going and (changed or unsettled):
-            stepped = newton_step(analysis, rng, smoothing) if search.newton else None
-            newton_steps, setbacks = newton_steps + 1, setbacks + (search.newton and not stepped)
-            chains = search.record(stepped) if stepped else search.travel(search.stretch // 4)
-            continue
-        if (
-            going
-            and not refit
-            and (analysis.is_provisional or verdict.still_to_go(analysis, *strict))
-        ):
-            analysis = analyse(chains, course.state.free, rng, goal)
-        chains = analysis.chains
-        if analysis.redrawn:  # nothing rests on the chains' crossing between modes
-            mixing = Mixing(np.nan, None)
-        if mixing is None:
-            later, mixing = (chains, Mixing(np.nan, None)) if refit else draws.mixed(chains, rng)
-            if not refit and search.recoupled(chains.theta) and going:
-                chains, mixing = search.travel(), None
-                continue
-            chains = later
+        marginal: Marginal | None = None
+        if approach.newton and isinstance(start := analysis.marginal, Computed):
+            marginal = approach.by_climbing(start, _curvature(analysis))
+            failed = not search.retuned and (marginal.theta == start.theta).all()
+        else:
+            marginal = newton_step(analysis, self.rng) if approach.newton else None
+            failed = approach.newton and not marginal
+            marginal = approach.record(marginal) if marginal else approach.by_chains(again=True)
+        search = search._replace(rounds=search.rounds + 1, setbacks=search.setbacks + bool(failed))
+        return self.examined(marginal, goal, search)
 
-        course.phase("likelihood")
-        last = going and search.newton and not verdict.still_to_go(analysis, *strict)
-        if last:  # too short a step to change the information
-            step = analysis.solution.step.copy()
-            step[: analysis.directions.reported][analysis.solution.boundary] = 0.0
-            step *= analysis.solution.gain < 4 * SAFE_GAIN and is_safe(analysis, step)
-            chains = search.record(draws.moved(chains, analysis.theta_at(step), rng))
-        here = height(chains, rng, GOAL * (3 if refit else 1))
-        found = explore(analysis, here, rng)
-        if not (found.higher and going and search.newton and search.steps_left > 0):
-            return Maximum(found, here, mixing)
-        search.record(found.higher.chains)
-        chains, mixing, newton_steps, tolerable = search.travel(), None, newton_steps + 5, 0
+    def finish(self, search: Search, stop: Stop) -> Maximum | Marginal:
+        """The maximum, or a point from which to search again."""
+        approach, analysis, rng = self.approach, search.analysis, self.rng
+        marginal, settled = analysis.marginal, self.settled(analysis.marginal)
+        going, drawn = stop in (Stop.SETTLED, Stop.NO_NEARER), isinstance(marginal, Langevin)
+        going &= approach.steps_left > 0 and search.rounds < tolerances.MAX_ROUNDS
+        if search.retuned or (drawn and not self.refit and analysis.is_beyond(settled)):
+            analysis = analyse(marginal, self.course.state.free, rng, search.goal)
+        if not self.refit and approach.recoupled(marginal.theta) and going:
+            return approach.first()
+        chains, mixing = None, Mixing(np.nan, None)
+        if drawn and not self.refit:
+            chains, mixing = approach.keep(marginal, own=True)
+            marginal = Langevin.on(chains)
+
+        self.course.phase("likelihood")
+        if going and approach.newton and not analysis.is_beyond(settled):
+            marginal = approach.record(marginal.at(last_step(analysis, rng), rng))
+        here = marginal.value(rng, GOAL * (3 if self.refit else 1))
+        found = check_boundaries(analysis, here, rng)
+        if found.higher and approach.newton and approach.steps_left > 0 and going:
+            higher = approach.record(found.higher.marginal)
+            return (
+                approach.by_climbing(higher)
+                if isinstance(higher, Computed)
+                else approach.by_chains()
+            )
+        if isinstance(marginal, Langevin):
+            chains = marginal.source
+        else:
+            chains, mixing = approach.keep(marginal, own=not approach.newton)
+        return Maximum(found, here, chains, mixing, stop)
+
+
+def maximise(approach: Approach, goal: Goal, refit: bool = False) -> Maximum:
+    """Go on from the approach's state, on the host."""
+    maximiser = _Maximiser(approach, refit)
+    search = maximiser.examined(approach.first(), goal)
+    while True:
+        marginal = search.analysis.marginal
+        confirm = not refit and isinstance(marginal, Langevin)
+        stop = stopping_reason(search, maximiser.settled(marginal), approach.steps_left, confirm)
+        if stop is None:
+            search = maximiser.step(search)
+        elif isinstance(found := maximiser.finish(search, stop), Maximum):
+            return found
+        else:
+            again = search._replace(rounds=search.rounds + _ROUNDS_A_RESTART, tolerable=0)
+            search = maximiser.examined(found, search.goal, again)

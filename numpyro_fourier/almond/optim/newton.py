@@ -44,6 +44,7 @@ def learn(
         return state
     bounded = joint.programs.space.newton.bounded(theta[:size], xp.eye(size))
     gained, paid = shift_terms(joint, hessian, shift, weights)
+    weight = xp.where(state.information.any(), weight, 1.0)  # as after a fit that computed
     best = xp.where(paid.diagonal() > 0, gained.diagonal() / paid.diagonal(), 0.0)
     trust = state.trust + weight * (xp.clip(best, -1.0, 2.0) - state.trust)
     share = xp.clip(trust, 0.0, 1.0)

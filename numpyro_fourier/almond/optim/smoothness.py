@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
+from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.optim.analysis import Analysis, Penalty
 
 _STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothness
@@ -22,8 +23,12 @@ _WORTH_A_CHANGE = 0.1  # nats
 _VAGUE = 1e-6  # of each coordinate's natural precision, which keeps flat directions finite
 
 
+def is_chosen(joint: Joint) -> bool:
+    return any(site.series and site.series.auto for site in joint.sites.samples)
+
+
 def _chosen(analysis: Analysis) -> list[Penalty]:
-    samples = analysis.chains.joint.sites.samples
+    samples = analysis.marginal.joint.sites.samples
     series = [(x, samples[x.site].series) for x in analysis.penalties]
     auto = [x for x, marks in series if marks and marks.auto and x.matrix.any()]
     return [] if analysis.directions.projected else auto
@@ -33,8 +38,8 @@ def _alternatives(
     analysis: Analysis, penalty: Penalty, candidates: np.ndarray
 ) -> Iterator[tuple[float, np.ndarray]]:
     """For each strength: the log evidence, and the covariance at its maximum."""
-    information, strengths = analysis.information, analysis.chains.joint.programs.strengths
-    scale, bounded = information.moving.scale, analysis.directions.bounded
+    information, strengths = analysis.information, analysis.marginal.joint.programs.strengths
+    scale, bounded = information.scale, analysis.directions.bounded
     units = np.outer(scale, scale)
     penalties = sum(strengths[x.site] * x.matrix for x in analysis.penalties)
     values, vectors = np.linalg.eigh((information.matrix.mean(0) - penalties) / units)
@@ -77,7 +82,7 @@ class Search:
         for penalty in (
             _chosen(analysis) if solution.gain < _NEAR + 3 * solution.nuisance_noise else ()
         ):
-            joint, information = analysis.chains.joint, analysis.information
+            joint, information = analysis.marginal.joint, analysis.information
             strengths = np.array(joint.programs.strengths)
             more = (
                 self._proposed(analysis, penalty, strengths[penalty.site]) - strengths[penalty.site]
@@ -85,7 +90,7 @@ class Search:
             if abs(more) > 1e-6 * strengths[penalty.site]:
                 strengths[penalty.site] += more
                 analysis = analysis._replace(
-                    chains=analysis.chains._replace(joint=joint.with_programs(strengths=strengths)),
+                    marginal=analysis.marginal.of(joint.with_programs(strengths=strengths)),
                     information=information._replace(
                         matrix=information.matrix + more * penalty.matrix,
                         gradient=information.gradient + more * penalty.gradient,
@@ -102,7 +107,7 @@ def averaged_covariances(analysis: Analysis) -> list[np.ndarray]:
     """
     found = []
     for penalty in _chosen(analysis):
-        now = analysis.chains.joint.programs.strengths[penalty.site]
+        now = analysis.marginal.joint.programs.strengths[penalty.site]
         near = _STRENGTHS[abs(np.log(_STRENGTHS / now)) < np.log(_AVERAGED)]
         evidence, covariances = zip(*_alternatives(analysis, penalty, near), strict=True)
         found.append(np.tensordot(special.softmax(evidence), covariances, 1))

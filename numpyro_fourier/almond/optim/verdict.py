@@ -5,50 +5,43 @@ import math
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon, is_double
-from numpyro_fourier.almond.mcmc.draws import Chains
+from numpyro_fourier.almond.marginal.protocol import Marginal
 from numpyro_fourier.almond.model.params import Entries
 from numpyro_fourier.almond.optim.analysis import MAX_NUISANCE, Analysis
-from numpyro_fourier.almond.optim.surroundings import Surroundings
+from numpyro_fourier.almond.optim.boundaries import Findings
+from numpyro_fourier.almond.optim.tolerances import CONFIRMED, CONVERGED, ROUGH_ERRORS
 from numpyro_fourier.almond.state.state import ALMONDState
 
-TOLERANCE = 0.2  # standard errors that an estimate may still have to go
-_AT_MOST = 0.28  # and that it may have to go, should the noise have flattered it
-_NUISANCE_GAIN = 1.0  # nats; a network can always fit a little more of the noise, and is allowed 5
 _STUCK = 0.05  # an acceptance rate
-_ROUGH_ERRORS = 0.05
 _ROUNDED = 0.1  # nats, or standard errors, that rounding may cost
 _CONFOUNDED = 3.0  # times an error would shrink, were the prior's shape known
 _SINGLE = float(np.finfo(np.float32).eps)
 
 
-def rounding_error(chains: Chains) -> float:
+def rounding_error(marginal: Marginal) -> float:
     """How far float32 throws the log density: its roughness over steps too short to matter."""
     if is_double():
         return 0.0
-    rng, z = np.random.default_rng(0), chains.position[:1].repeat(16, 0)
+    rng, z = np.random.default_rng(0), marginal.position[:1].repeat(16, 0)
     nudge = (
-        8 * epsilon() * rng.standard_normal((len(z), len(chains.theta))) * (1 + abs(chains.theta))
+        8
+        * epsilon()
+        * rng.standard_normal((len(z), len(marginal.theta)))
+        * (1 + abs(marginal.theta))
     )
-    found = chains.joint.evaluate(chains.theta + nudge, z, terms=True)
+    found = marginal.joint.evaluate(marginal.theta + nudge, z, terms=True)
     total = sum(x.reshape(len(z), -1).sum(1) for x in (found.terms or {}).values())
     return float(np.nan_to_num(np.std(total - nudge @ found.score[0])))
 
 
-def still_to_go(analysis: Analysis, tolerance: float, gain: float = _NUISANCE_GAIN) -> bool:
-    solution = analysis.solution
-    modules = any(site.module for site in analysis.chains.joint.sites.params)
-    far = (solution.remaining - 2 * solution.noise > tolerance).any()
-    return bool(far or solution.nuisance_gain > gain * (1 + 4 * modules))
-
-
 def is_unconfirmed(analysis: Analysis) -> bool:
     """Whether the gradient's noise could hide a distance that matters."""
-    return bool((analysis.solution.remaining + 2 * analysis.solution.noise > _AT_MOST).any())
+    return bool((analysis.solution.remaining + 2 * analysis.solution.noise > CONFIRMED).any())
 
 
 def _chain_faults(analysis: Analysis, state: ALMONDState) -> list[str]:
     visits, acceptance = state.tuning.visits, state.tuning.acceptance
-    batching, found = analysis.chains.joint.sites.batching, []
+    batching, found = analysis.marginal.joint.sites.batching, []
     if unvisited := int((visits == 0).sum()):
         steps = math.ceil(10 * batching.size / batching.batch_size) if batching else 1000
         found.append(
@@ -68,7 +61,7 @@ def _beyond_float32(analysis: Analysis, rounding: float) -> bool:
     information, (basis, bounded, _) = analysis.information, analysis.directions
     spacing = (
         _SINGLE
-        * abs(analysis.chains.theta @ basis)
+        * abs(analysis.marginal.theta @ basis)
         * np.sqrt(abs(information.matrix.mean(0).diagonal()))
     )
     return bool(
@@ -77,11 +70,11 @@ def _beyond_float32(analysis: Analysis, rounding: float) -> bool:
     )
 
 
-def runs_off(found: Surroundings, entries: Entries) -> str:
+def runs_off(found: Findings, entries: Entries) -> str:
     if not found.infinite.any():
         return ""
     analysis = found.analysis
-    counted = any(site.counted for site in analysis.chains.joint.sites.samples)
+    counted = any(site.counted for site in analysis.marginal.joint.sites.samples)
     separation = (
         " That is separation: some rows' outcomes are predicted perfectly, as when a level has "
         "only zeros. Drop or merge those rows, or give the param a prior or a penalty."
@@ -94,27 +87,29 @@ def runs_off(found: Surroundings, entries: Entries) -> str:
     ) + (separation if separated else ordinary)
 
 
-def _unfinished(found: Surroundings, entries: Entries, state: ALMONDState, rounding: float) -> str:
+def _unfinished(
+    found: Findings, entries: Entries, state: ALMONDState, rounding: float, cut_short: bool
+) -> str:
     analysis, solution = found.analysis, found.analysis.solution
     if found.infinite.any():
         return runs_off(found, entries)
     if found.higher and found.trapped is not None:
         entry = entries.places[entries.reads[:, found.trapped].argmax()]
-        value = found.higher.chains.joint.programs.space.entries(found.higher.chains.theta[None])[
-            0
-        ][0, entry]
+        value = found.higher.marginal.joint.programs.space.entries(
+            found.higher.marginal.theta[None]
+        )[0][0, entry]
         return (
             f"The fit has not converged: {entries.listed(np.array([found.trapped]))} is trapped "
             f"near its boundary, and the likelihood is higher at {value:.3g}. Start it there with "
             "init_params, or use ALMOND.fit."
         )
     lost = not is_double() and solution.singular.any() and not solution.absorbed
-    if (solution.remaining - 2 * solution.noise > TOLERANCE).any():
+    if (solution.remaining - 2 * solution.noise > CONVERGED.estimates).any():
         worst = entries.listed(solution.remaining.argmax(keepdims=True))
         reason = f"{worst} has about {solution.remaining.max():.2g} standard errors still to go"
     elif found.higher:
         reason = "the estimates are not at a maximum"
-    elif still_to_go(analysis, TOLERANCE):
+    elif analysis.is_beyond(CONVERGED):
         reason = f"the log-likelihood can still rise by about {solution.nuisance_gain:.2g}"
     elif lost or rounding > _ROUNDED:
         what = (
@@ -137,18 +132,22 @@ def _unfinished(found: Surroundings, entries: Entries, state: ALMONDState, round
         "Go on from it, with init_state=result.state. If that does not help, start nearer, with "
         "init_params, and use ALMOND.fit with the default optimiser and kernel."
     )
+    if cut_short:
+        advice = "Raise max_steps, or go on from it with init_state=result.state."
     if (state.theta.dtype == np.float32 or not is_double()) and _beyond_float32(analysis, rounding):
         advice = "This is more than float32 can resolve. Use ALMOND.fit, which computes in float64."
     return f"The fit has not converged after {int(state.step)} steps: {reason}. {advice}"
 
 
-def faults(found: Surroundings, entries: Entries, state: ALMONDState, rounding: float) -> list[str]:
+def faults(
+    found: Findings, entries: Entries, state: ALMONDState, rounding: float, cut_short: bool
+) -> list[str]:
     """Why the fit has not converged."""
-    unfinished = _unfinished(found, entries, state, rounding)
+    unfinished = _unfinished(found, entries, state, rounding, cut_short)
     return _chain_faults(found.analysis, state) + [unfinished] * bool(unfinished)
 
 
-def caveats(found: Surroundings, entries: Entries) -> list[str]:
+def caveats(found: Findings, entries: Entries) -> list[str]:
     """Why some errors are missing or rough."""
     solution, texts = found.analysis.solution, []
     boundary, singular = (x & ~found.infinite for x in (solution.boundary, solution.singular))
@@ -164,21 +163,27 @@ def caveats(found: Surroundings, entries: Entries) -> list[str]:
             f"{entries.listed(singular)}. Either the fit has not converged, or the data "
             "cannot tell them apart, and one should be fixed or removed."
         )
-    series = (site.series for site in found.analysis.chains.joint.sites.samples if site.series)
+    series = (site.series for site in found.analysis.marginal.joint.sites.samples if site.series)
     if found.analysis.directions.projected and (auto := [x.name for x in series if x.auto]):
         texts.append(
             f"The smoothness of '{auto[0]}' was left at its default, because it cannot be chosen "
             f"beside more than {MAX_NUISANCE} nuisance params. Lower num_freqs, or give a number."
         )
-    if solution.mc_error > _ROUGH_ERRORS * (1 + 2 * bool(found.analysis.penalties)):
+    if solution.mc_error > ROUGH_ERRORS:
+        drawn = found.analysis.marginal.integration == "langevin"
         texts.append(
-            f"The standard errors have a Monte Carlo error of {solution.mc_error:.0%}. "
-            "Raise num_chains, or average over several keys."
+            f"The standard errors are rough: they have a {'Monte Carlo' if drawn else 'numerical'} "
+            f"error of up to {solution.mc_error:.1%}. "
+            + (
+                "Raise num_chains, or average over several keys."
+                if drawn
+                else "The likelihood may have kinks. Prefer profile_interval or bootstrap."
+            )
         )
     return texts
 
 
-def notes(found: Surroundings, entries: Entries) -> list[str]:
+def notes(found: Findings, entries: Entries) -> list[str]:
     """Why errors are missing or wide although nothing is amiss."""
     analysis, solution, texts = found.analysis, found.analysis.solution, []
     if solution.singular.any() and solution.absorbed:
@@ -188,9 +193,9 @@ def notes(found: Surroundings, entries: Entries) -> list[str]:
             "is usual for the base of a learned distribution: interpret the distribution as a "
             "whole."
         )
-    samples, count = analysis.chains.joint.sites.samples, analysis.directions.reported
+    samples, count = analysis.marginal.joint.sites.samples, analysis.directions.reported
     loose = [site.series.name for site in samples if site.series and not site.series.standardized]
-    if loose and count and analysis.chains.joint.sites.latents:
+    if loose and count and analysis.marginal.joint.sites.latents:
         known = np.linalg.pinv(analysis.information.matrix.mean(0)[:count, :count]).diagonal()
         wide = solution.covariance.diagonal()[:count] > _CONFOUNDED**2 * abs(known)
         # The base's own location and scale, two for each series, are expected to be among them.

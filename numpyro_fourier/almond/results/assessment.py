@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from numpyro_fourier.almond.joint import Joint
-from numpyro_fourier.almond.marginal.langevin.information import score_squares
-from numpyro_fourier.almond.marginal.langevin.likelihood import height, is_coupled
+from numpyro_fourier.almond.marginal import choice
+from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
+from numpyro_fourier.almond.marginal.protocol import Marginal
+from numpyro_fourier.almond.marginal.terms import is_coupled
 from numpyro_fourier.almond.mcmc import draws, positions
 from numpyro_fourier.almond.mcmc.chains import new_tuning
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
@@ -16,9 +18,11 @@ from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.description import describe
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim import verdict
-from numpyro_fourier.almond.optim.analysis import PRECISE, Analysis, analyse, check_size
-from numpyro_fourier.almond.optim.maximum import Maximum, num_chains
-from numpyro_fourier.almond.optim.surroundings import explore
+from numpyro_fourier.almond.optim.analysis import Analysis, analyse, check_size
+from numpyro_fourier.almond.optim.approach import num_chains
+from numpyro_fourier.almond.optim.boundaries import check_boundaries
+from numpyro_fourier.almond.optim.maximum import Maximum
+from numpyro_fourier.almond.optim.tolerances import PRECISE
 from numpyro_fourier.almond.results import datasets
 from numpyro_fourier.almond.results.estimates import Entries, as_params, entries_of
 from numpyro_fourier.almond.results.labels import Labels
@@ -65,6 +69,13 @@ def chains_at(
     return (chains if precise else chains.copies(count)), mixing
 
 
+def marginal_at(chains: Chains, mixing: Mixing) -> tuple[Marginal, Mixing]:
+    """By the best method that passes its check. Only the chains' own needs them to agree."""
+    if found := choice.verified(*chains[:3]):
+        return found, mixing._replace(complaint=None)
+    return Langevin.on(chains), mixing
+
+
 def check_request(joint: Joint, state: ALMONDState, robust: bool, labels: Labels) -> None:
     """Refuse before a fit what would fail after it."""
     if message := start.too_dense(joint):
@@ -84,11 +95,8 @@ def covariance(analysis: Analysis, robust: bool) -> np.ndarray:
     found = analysis.solution.covariance
     if not (robust and found.size):
         return found
-    return (
-        found
-        @ score_squares(analysis.chains, analysis.directions.basis, analysis.information)
-        @ found
-    )
+    squares = analysis.marginal.score_squares(analysis.directions.basis, analysis.information)
+    return found @ squares @ found
 
 
 def judged(
@@ -98,31 +106,31 @@ def judged(
     state: ALMONDState,
     faults: list[str],
 ) -> Summary:
-    found, messages = summarise(*maximum, entries, covariance, state, faults)
+    found, messages = summarise(maximum, entries, covariance, state, faults)
     warn(*messages)
     return found
 
 
-def standard_errors(chains: Chains, effort: float, rng: Rng) -> Params:
-    analysis = analyse(
-        chains, np.ones(len(chains.theta), bool), rng, PRECISE._replace(effort=effort)
-    )
-    found = explore(analysis, height(chains, rng, 0.1), rng, climb=False)
-    entries = entries_of(analysis, chains.theta, _NO_LABELS)
+def standard_errors(marginal: Marginal, effort: float, rng: Rng) -> Params:
+    free = np.ones(len(marginal.theta), bool)
+    analysis = analyse(marginal, free, rng, PRECISE._replace(effort=effort))
+    found = check_boundaries(analysis, marginal.value(rng, 0.1), rng, climb=False)
+    entries = entries_of(analysis, marginal.theta, _NO_LABELS)
     matrix = entry_covariance(found, entries, found.analysis.solution.covariance)[0]
     warn(
         verdict.runs_off(found, entries),
         *verdict.caveats(found, entries),
         *verdict.notes(found, entries),
     )
-    return as_params(chains.joint.programs.space, entries, np.sqrt(matrix.diagonal()))
+    return as_params(marginal.joint.programs.space, entries, np.sqrt(matrix.diagonal()))
 
 
 def summary(chains: Chains, mixing: Mixing, state: ALMONDState, effort: float, rng: Rng) -> Summary:
     free = state.free if len(state.free) == len(chains.theta) else np.ones(len(chains.theta), bool)
-    analysis = analyse(chains, free, rng, PRECISE._replace(effort=effort))
-    here = height(chains, rng)
-    found, faults = explore(analysis, here, rng), []
+    marginal, mixing = marginal_at(chains, mixing)
+    analysis = analyse(marginal, free, rng, PRECISE._replace(effort=effort))
+    here = marginal.value(rng)
+    found, faults = check_boundaries(analysis, here, rng), []
     own = resume.is_own(chains.joint.programs.call, state)
     if own and chains.joint.packing.num_units < len(state.tuning.visits):
         faults.append(
@@ -130,6 +138,5 @@ def summary(chains: Chains, mixing: Mixing, state: ALMONDState, effort: float, r
             "with init_params=result.params."
         )
     entries = entries_of(analysis, chains.theta, _NO_LABELS)
-    return judged(
-        Maximum(found, here, mixing), entries, found.analysis.solution.covariance, state, faults
-    )
+    maximum = Maximum(found, here, chains, mixing)
+    return judged(maximum, entries, found.analysis.solution.covariance, state, faults)

@@ -228,7 +228,7 @@ def likelihood_ratio_test(
     )
     found, failed = [], 0
     with backend.on_host(null_fit._double and fit._double):
-        null, full = (refits.Refit(x._chains, x.result.state, x._settings) for x in fits)
+        null, full = (x._refit() for x in fits)
         if not all(
             np.array_equal(x, full.data[n], equal_nan=True)
             for n, x in _renamed(null.data, full.data).items()

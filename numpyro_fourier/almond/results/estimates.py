@@ -18,7 +18,7 @@ _STOPS = 8  # along an interval, enough to see any turn that would move an end m
 
 
 def entries_of(analysis: Analysis, theta: np.ndarray, labels: Labels) -> Entries:
-    space, directions = analysis.chains.joint.programs.space, analysis.directions
+    space, directions = analysis.marginal.joint.programs.space, analysis.directions
     columns, values = directions.basis.T[: directions.reported], space.entries(theta[None])[0][0]
     by_site, names = space.unravel(np.arange(len(values)), True), []
     sites: list[str] = []

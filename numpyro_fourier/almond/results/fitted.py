@@ -70,8 +70,8 @@ class ALMONDFit:
         robust: bool,
         labels: Labels,
     ) -> None:
-        self._here, self._analysis = maximum.here, maximum.surroundings.analysis
-        self._chains, self._programs = maximum.here.chains, maximum.here.chains.joint.programs
+        self._here, self._analysis = maximum.here, maximum.findings.analysis
+        self._chains, self._programs = maximum.chains, maximum.chains.joint.programs
         self._entries = entries_of(self._analysis, self._chains.theta, labels)
         self._covariance = assessment.covariance(self._analysis, robust)
         self._settings, self._labels, self._double = settings, labels, backend.is_double()
@@ -208,6 +208,11 @@ class ALMONDFit:
         )
         return tuple(map(float, found[::-1] if found[0] > found[1] else found))  # type: ignore[return-value]
 
+    @functools.cached_property
+    def _carrier(self) -> sampling.Carrier:
+        rng = np.random.default_rng(self.result.state.key)
+        return sampling.carrier(self._analysis, self._chains, rng)
+
     def _collect(
         self, rng_key: Any, chains: int, count: int, uncertain: bool, everything: bool
     ) -> dict:
@@ -215,7 +220,7 @@ class ALMONDFit:
         rng, start = backend.generator(rng_key), self._chains.copies(chains)
         source = sampling.conditional(start, rng)
         if uncertain:
-            source = sampling.joint_draws(self._analysis, start, self._root(), rng)
+            source = sampling.joint_draws(self._carrier, start, self._root(), rng)
         groups, theta, mixing = values.collect(
             start, source, count, rng, everything, with_params=True
         )
@@ -301,13 +306,16 @@ class ALMONDFit:
         A replicate that does not converge has NaN in its row, and a warning counts those.
         """
         rng, count = backend.generator(rng_key), whole(num_replicates, "num_replicates")
-        refit = refits.Refit(self._chains, self.result.state, self._settings)
+        refit = self._refit()
         rows = [
             refit(data, rng) for data in refits.simulations(self._chains, count, rng, progress_bar)
         ]
-        theta = np.array([x.chains.theta if x else self._chains.theta + np.nan for x in rows])
+        theta = np.array([x.marginal.theta if x else self._chains.theta + np.nan for x in rows])
         refits.warn_of_failures(rows.count(None), count, "Their rows are NaN.")
         return self._programs.space.params(theta)
+
+    def _refit(self) -> refits.Refit:
+        return refits.Refit(self._analysis, self._chains, self.result.state, self._settings)
 
     def distribution(self, site: str, params: Params | None = None) -> Any:
         """The NumPyro distribution at a sample site, without its plates, masks or censoring.

@@ -5,12 +5,14 @@ import warnings
 
 import numpy as np
 
-from numpyro_fourier.almond.marginal.langevin.likelihood import Height, height
-from numpyro_fourier.almond.mcmc import draws
-from numpyro_fourier.almond.mcmc.draws import Chains, Rng
-from numpyro_fourier.almond.optim.analysis import ROUGH, Analysis, analyse
-from numpyro_fourier.almond.optim.steps import newton_step
-from numpyro_fourier.almond.optim.surroundings import has_run_off
+from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.protocol import Marginal, Value
+from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.optim import quasi_newton
+from numpyro_fourier.almond.optim.analysis import Analysis, analyse, directions_of
+from numpyro_fourier.almond.optim.boundaries import has_run_off
+from numpyro_fourier.almond.optim.newton_steps import newton_step
+from numpyro_fourier.almond.optim.tolerances import ROUGH
 from numpyro_fourier.almond.state.state import ConvergenceWarning
 
 _GOAL = 0.02  # nats of error in each point, which moves an end by about 0.01 standard errors
@@ -21,41 +23,48 @@ _STRIDE = 1.5  # in a logarithm or logit
 
 
 def _best_at(
-    chains: Chains, free: np.ndarray, top: Height, rng: Rng
-) -> tuple[float, Chains, np.ndarray]:
+    marginal: Marginal, free: np.ndarray, top: Value, rng: Rng
+) -> tuple[float, Marginal, np.ndarray]:
     """The root of the deviance with the ``free`` params at their best, and where those are."""
-    for _ in range(_MAX_STEPS):
-        analysis = analyse(chains, free, rng, ROUGH, only_if_near=True)
-        if analysis.solution.gain < _QUADRATIC or not (stepped := newton_step(analysis, rng)):
-            break
-        chains = stepped
-    gain = min(analysis.solution.gain, _QUADRATIC)
-    loss = -height(chains, rng, _GOAL).gain_over(top)[0] - gain
-    step = analysis.solution.step * (analysis.solution.gain < _QUADRATIC)
-    return math.sqrt(2 * max(loss, 0.0)), chains, analysis.theta_at(step)
+    if isinstance(marginal, Computed):
+        for state in quasi_newton.climb(marginal, directions_of(marginal, free, rng), rng):
+            marginal = state.marginal
+        gain, best = 0.0, marginal.theta
+    else:
+        for _ in range(_MAX_STEPS):
+            analysis = analyse(marginal, free, rng, ROUGH, only_if_near=True)
+            if analysis.solution.gain < _QUADRATIC or not (stepped := newton_step(analysis, rng)):
+                break
+            marginal = stepped
+        gain = min(analysis.solution.gain, _QUADRATIC)
+        best = analysis.theta_at(analysis.solution.step * (gain < _QUADRATIC))
+    loss = -marginal.value(rng, _GOAL).gain_over(top)[0] - gain
+    return math.sqrt(2 * max(loss, 0.0)), marginal, best
 
 
 def profile_end(
-    analysis: Analysis, top: Height, j: int, sign: int, level: float, rng: Rng
+    analysis: Analysis, top: Value, j: int, sign: int, level: float, rng: Rng
 ) -> np.ndarray:
     """The params at which the profile of coordinate ``j`` has fallen to ``level`` on one side."""
     (basis, bounded, _), covariance = analysis.directions, analysis.solution.covariance
-    direction, theta, chains = sign * basis[:, j], top.chains.theta, top.chains
+    direction, theta, marginal = sign * basis[:, j], top.marginal.theta, top.marginal
     free = basis.any(1) & (direction == 0)
-    error = math.sqrt(covariance[j, j]) or 1 / analysis.information.moving.scale[j]
+    error = math.sqrt(covariance[j, j]) or 1 / analysis.information.scale[j]
     # The others follow as the covariance says, and later as they have been seen to.
     tangent = sign * basis @ covariance[j] / error**2 if covariance[j, j] else direction
+    close = _CLOSE / (4 if isinstance(marginal, Computed) else 1)
     longest = _STRIDE if bounded[j] else np.inf
     last, distance, inside, outside = (0.0, 0.0, theta), min(level * error, longest), 0.0, np.inf
     for _ in range(_MAX_POINTS):
         at = last[2] + (distance - last[0]) * tangent
         root, best = np.inf, at
-        if np.isfinite(chains.joint.evaluate(at, chains.position).total).any():
-            root, chains, best = _best_at(draws.moved(chains, at, rng), free, top, rng)
+        if np.isfinite(marginal.joint.evaluate(at, marginal.position).total).any():
+            root, later, best = _best_at(marginal.at(at, rng), free, top, rng)
+            marginal = later if root < np.inf else marginal
         inside, outside = (distance, outside) if root < level else (inside, distance)
         slope = (root - last[1]) / (distance - last[0])
         guess = distance + (level - root) / slope if 0 < slope < np.inf else np.inf
-        if (abs(root - level) < _CLOSE and guess < np.inf) or outside - inside < 1e-3 * error:
+        if (abs(root - level) < close and guess < np.inf) or outside - inside < 1e-3 * error:
             return theta + min(guess, outside) * direction
         if outside == np.inf and has_run_off(top, best, direction, error * (not bounded[j])):
             return np.where(direction != 0, sign * np.inf, theta)

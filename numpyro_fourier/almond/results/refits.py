@@ -9,20 +9,25 @@ import numpy as np
 from tqdm import tqdm
 
 from numpyro_fourier.almond.joint import Joint
-from numpyro_fourier.almond.marginal.langevin.likelihood import Height
+from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.protocol import Value
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng
 from numpyro_fourier.almond.model.compilation import to_model
 from numpyro_fourier.almond.model.sites import Params
-from numpyro_fourier.almond.optim import verdict
-from numpyro_fourier.almond.optim.analysis import ROUGH, is_projected
+from numpyro_fourier.almond.optim import quasi_newton
+from numpyro_fourier.almond.optim.analysis import Analysis, is_projected
+from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.loop import Course
 from numpyro_fourier.almond.optim.maximum import maximise
 from numpyro_fourier.almond.optim.step import Settings
+from numpyro_fourier.almond.optim.tolerances import CONVERGED, ROUGH, SETTLED_BY_COMPUTING
 from numpyro_fourier.almond.results import values
 from numpyro_fourier.almond.state import start
 from numpyro_fourier.almond.state.state import ALMONDState, ConvergenceWarning
 
 _MAX_STEPS = 2000
+_USUAL = 5.0  # standard errors. A replicate that moves further may have run off, and is checked
+_VANISHING = 2.0  # likewise in a logarithm or logit, which may be trapped near its boundary
 
 
 def simulations(chains: Chains, count: int, rng: Rng, shown: bool) -> Iterator[Params]:
@@ -49,8 +54,10 @@ def simulations(chains: Chains, count: int, rng: Rng, shown: bool) -> Iterator[P
 class Refit:
     """Fits a model to other values of its observed sites, from the estimates that it has."""
 
-    def __init__(self, chains: Chains, state: ALMONDState, settings: Settings) -> None:
-        self.chains, self.state, self.settings = chains, state, settings
+    def __init__(
+        self, analysis: Analysis, chains: Chains, state: ALMONDState, settings: Settings
+    ) -> None:
+        self.analysis, self.chains, self.state, self.settings = analysis, chains, state, settings
         self.data = values.layout(chains).data
         self.places = self._places()
 
@@ -105,29 +112,44 @@ class Refit:
             else {}
         )
 
-    def __call__(self, data: Params, rng: Rng) -> Height | None:
+    def _nearby(self, joint: Joint, rng: Rng) -> Value | None:
+        """An ordinary maximum near the estimates, which needs none of a whole fit's checks."""
+        marginal, directions, information, solution, penalties = self.analysis
+        irregular = penalties or solution.boundary.any() or solution.singular.any()
+        if irregular or directions.reported < len(solution.step) or self.settings.optim:
+            return None
+        if not isinstance(marginal, Computed):
+            return None
+        curvature = quasi_newton.Curvature.of(information.matrix.mean(0), information.scale)
+        *_, found = None, *quasi_newton.ascend(marginal.of(joint), directions, rng, curvature)
+        if not found:
+            return None
+        moved, errors = abs(found.theta - marginal.theta) @ directions.basis, curvature.errors()
+        limits = np.where(directions.bounded, _VANISHING, _USUAL * np.linalg.norm(errors, axis=1))
+        left = np.linalg.norm(found.gradient @ directions.basis @ errors)
+        usual = (moved < limits).all() and left < SETTLED_BY_COMPUTING.estimates
+        return found.value(rng) if usual else None
+
+    def __call__(self, data: Params, rng: Rng) -> Value | None:
         """The maximum, or None if the fit does not converge."""
         joint, old = self._with(data, self.places), self.state
+        if found := self._nearby(joint, rng):
+            return found
+        compute = isinstance(self.analysis.marginal, Computed)
         try:
             state = start.new_state(
                 joint, old.theta, rng, len(old.position), self.settings.optim is None
             )
-            state = start.with_optimiser(replace(state, free=old.free), self.settings.optim)
+            state = replace(state, free=old.free, strengths=joint.programs.strengths)
             with Course(False) as course:
-                course.record(state)
+                course.record(start.with_optimiser(state, self.settings.optim))
                 call = joint.programs.call
-                found, here, _ = maximise(
-                    course, joint, call, self.settings, _MAX_STEPS, ROUGH, rng, refit=True
-                )
-        except (
-            FloatingPointError,
-            ValueError,
-        ):  # the estimates are impossible for these data, or diverge
+                approach = Approach(course, joint, call, self.settings, _MAX_STEPS, compute, rng)
+                findings, here = maximise(approach, ROUGH, refit=True)[:2]
+        except (FloatingPointError, ValueError):  # impossible estimates for these data, or diverged
             return None
         failed = (
-            found.infinite.any()
-            or found.higher
-            or verdict.still_to_go(found.analysis, verdict.TOLERANCE)
+            findings.infinite.any() or findings.higher or findings.analysis.is_beyond(CONVERGED)
         )
         return None if failed else here
 

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_fourier.almond.marginal.langevin.grids import Grid, resampled
+from numpyro_fourier.almond.marginal.langevin.information import transport_for
+from numpyro_fourier.almond.marginal.langevin.transport import Transport
+from numpyro_fourier.almond.marginal.quadrature import Quadrature
+from numpyro_fourier.almond.marginal.tables import Table, tabulate
 from numpyro_fourier.almond.mcmc.chains import sweep
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, swept
 from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, split_hmc
@@ -14,8 +17,8 @@ from numpyro_fourier.almond.mcmc.preconditioners import absolute
 from numpyro_fourier.almond.optim.analysis import Analysis
 
 _SWEEPS = 2  # that correct a draw which has been carried to other params
-_MOVES = 2  # after which few draws are left on the points of a grid
-_RESAMPLED = 64  # draws from a grid at a time, which share its preparation
+_MOVES = 2  # after which few draws are left on the nodes of a quadrature
+_RESAMPLED = 64  # draws from the nodes at a time, which share its preparation
 
 
 class Draw(NamedTuple):
@@ -43,10 +46,10 @@ def conditional(chains: Chains, rng: Rng) -> Iterator[Draw]:
 
 
 def _corrected(
-    analysis: Analysis, chains: Chains, theta: np.ndarray, x: np.ndarray, rng: Rng
+    moving: Transport, chains: Chains, theta: np.ndarray, x: np.ndarray, rng: Rng
 ) -> tuple:
     """Moves of large units before they are carried, where one Gaussian suits all the params."""
-    moving, joint, tuning = analysis.information.moving, chains.joint, chains.tuning
+    joint, tuning = chains.joint, chains.tuning
 
     def evaluate(z: np.ndarray) -> Particles:
         found = joint.evaluate(theta, moving.carried(x, z))
@@ -63,28 +66,48 @@ def _corrected(
     return moving.carried(x, old.position), rate
 
 
-def _by_quadrature(chains: Chains, grid: Grid, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
-    """Independent draws from the grid, which a few moves then spread between its points."""
+def _by_quadrature(chains: Chains, table: Table, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+    """Independent draws from the nodes, which a few moves then spread between its points."""
     joint, tuning, kernel = chains.joint, chains.tuning, MALA(prior_proposals=False)
     at_once = -(-_RESAMPLED // len(chains.position))
     while True:
         steps = rng.standard_normal((at_once * len(chains.position), root.shape[1])) @ root.T
-        theta, z = chains.theta + steps, resampled(chains, grid, steps, rng)
+        theta, z = chains.theta + steps, table.draws(chains.theta + steps, rng)
         z, acceptance, _ = sweep(
             joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), _MOVES
         )
         yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))
 
 
-def joint_draws(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+class Carrier(NamedTuple):
+    """How to draw the latents at params other than the estimates. None if no param is free."""
+
+    basis: np.ndarray
+    means: Table | Transport | None
+
+
+def carrier(analysis: Analysis, chains: Chains, rng: Rng) -> Carrier:
+    marginal, (basis, _, projected), found = analysis.marginal, analysis.directions, None
+    if not (basis.size and chains.position.size):
+        return Carrier(basis, None)
+    if isinstance(marginal, Quadrature) and analysis.penalties and not projected:
+        found = tabulate(marginal.finer, basis, analysis.information.scale)
+    found = found or analysis.information.moving
+    return Carrier(
+        basis, found or transport_for(chains, basis, analysis.directions.all_bounded, rng)
+    )
+
+
+def joint_draws(carrier: Carrier, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
     """The params from a normal with this root, and the latents from their posterior given those."""
-    if analysis.grid and not analysis.is_provisional:
-        return _by_quadrature(chains, analysis.grid, analysis.directions.basis @ root, rng)
-    return _by_transport(analysis, chains, root, rng)
+    if isinstance(carrier.means, Table):
+        return _by_quadrature(chains, carrier.means, carrier.basis @ root, rng)
+    return _by_transport(carrier.means, carrier.basis, chains, root, rng)
 
 
-def _by_transport(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
-    moving, basis = analysis.information.moving, analysis.directions.basis
+def _by_transport(
+    moving: Transport | None, basis: np.ndarray, chains: Chains, root: np.ndarray, rng: Rng
+) -> Iterator[Draw]:
     source = draws(chains, rng)
     at_once = max(1, chains.joint.programs.width // len(chains.position))
     while True:
@@ -93,10 +116,10 @@ def _by_transport(analysis: Analysis, chains: Chains, root: np.ndarray, rng: Rng
         acceptance = np.concatenate(rates)
         steps = rng.standard_normal((len(later.position), len(root))) @ root.T
         theta, z = chains.theta + steps @ basis.T, later.position
-        x = steps @ (moving.axes * moving.scale[:, None] ** 2)
-        if chains.joint.structure.pattern is not None and x.size:
-            z, acceptance = _corrected(analysis, later, theta, x, rng)
-        elif z.size and x.size:
+        if moving and chains.joint.structure.pattern is not None:
+            z, acceptance = _corrected(moving, later, theta, steps @ moving.back.T, rng)
+        elif moving:
+            x = steps @ moving.back.T
             # In two halves, since a whole step of a linear stretch can overshoot through zero.
             z = moving.carried(x / 2, moving.carried(x / 2, z))
             usable = np.isfinite(chains.joint.evaluate(theta, z).units)[..., None]

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numpyro_fourier.almond.marginal.langevin.likelihood import Height
-from numpyro_fourier.almond.mcmc.draws import Mixing
 from numpyro_fourier.almond.optim import verdict
-from numpyro_fourier.almond.optim.surroundings import Surroundings
+from numpyro_fourier.almond.optim.boundaries import Findings
+from numpyro_fourier.almond.optim.maximum import Maximum, Stop
 from numpyro_fourier.almond.results.estimates import Entries, intervals
 from numpyro_fourier.almond.state.state import ALMONDState
 
@@ -26,16 +25,20 @@ class Summary:
         intervals: 95% Wald intervals, of shape (names, 2). For a positive or bounded param they
             are formed on the log or logit scale.
         log_likelihood: The log marginal likelihood, without any penalty.
-        log_likelihood_mcse: Its Monte Carlo standard error.
+        log_likelihood_mcse: Its error: a Monte Carlo standard error, or under quadrature how much
+            it changes with fewer nodes.
         degrees_of_freedom: The number of params that the data identify, or with a penalty the
             effective number. None with a large network.
         aic: Akaike's criterion, or None where the degrees of freedom are.
         acceptance_rate: The mean over units, late in the fit.
         min_acceptance_rate: The least over units.
-        rhat: The largest split R-hat of any latent at the estimates.
+        rhat: The largest split R-hat of any latent at the estimates. NaN on large data if the
+            likelihood was computed, since nothing then rests on the chains.
         converged: Whether the estimates are finite and within 0.2 standard errors of a local
             maximum, and the chains are healthy.
         messages: Why not, and why any standard error is missing.
+        integration: How the latents were integrated out: "exact", "quadrature", "importance" or
+            "langevin".
     """
 
     names: list[str]
@@ -53,6 +56,17 @@ class Summary:
     converged: bool
     messages: list[str]
     _flags: list[str]
+    integration: str = "langevin"
+
+    @property
+    def _method(self) -> str:
+        error = self.log_likelihood_mcse
+        return {
+            "exact": "exact",
+            "quadrature": "by quadrature" + f", error {error:.2f}" * (error >= 0.005),
+            "importance": f"by importance sampling, Monte Carlo error {error:.2f}",
+            "langevin": f"by Langevin chains, Monte Carlo error {error:.2f}",
+        }[self.integration]
 
     def __repr__(self) -> str:
         width = max(map(len, self.names), default=0)
@@ -62,14 +76,10 @@ class Summary:
         for name, estimate, error, (low, high), flag in zip(*columns, strict=True):
             rest = f"{flag:>12}" if flag else f"{error:>12.4g}{low:>12.5g}{high:>12.5g}"
             lines.append(f"{name:<{width}}{estimate:>12.5g}{rest}")
-        lines += [
-            "",
-            f"log-likelihood {self.log_likelihood:.2f} "
-            f"(Monte Carlo error {self.log_likelihood_mcse:.2f})",
-        ]
+        lines += ["", f"log-likelihood {self.log_likelihood:.2f} ({self._method})"]
         if self.aic is not None:
             lines.append(f"AIC {self.aic:.1f} on {self.degrees_of_freedom:.3g} degrees of freedom")
-        if not math.isnan(self.acceptance_rate):
+        if self.integration == "langevin":
             lines.append(
                 f"acceptance rate {self.acceptance_rate:.2f} "
                 f"(least {self.min_acceptance_rate:.2f}), largest R-hat {self.rhat:.3f}"
@@ -80,7 +90,7 @@ class Summary:
 
 
 def entry_covariance(
-    found: Surroundings, entries: Entries, covariance: np.ndarray
+    found: Findings, entries: Entries, covariance: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The covariance of the entries, and for each that has no error, a word for why."""
     solution, count = found.analysis.solution, entries.reads.shape[1]
@@ -100,21 +110,20 @@ def entry_covariance(
 
 
 def summarise(
-    found: Surroundings,
-    here: Height,
-    mixing: Mixing,
+    maximum: Maximum,
     entries: Entries,
     covariance: np.ndarray,
     state: ALMONDState,
     faults: list[str],
 ) -> tuple[Summary, list[str]]:
     """The summary, and those of its messages that deserve a warning."""
+    found, here, _, mixing, stop = maximum
     analysis, likelihood = found.analysis, here.likelihood
-    programs, (basis, bounded, projected) = analysis.chains.joint.programs, analysis.directions
+    programs, (basis, bounded, projected) = analysis.marginal.joint.programs, analysis.directions
     matrix, flags = entry_covariance(found, entries, covariance)
 
     def values(x: np.ndarray) -> np.ndarray:
-        theta = here.chains.theta + x @ basis.T[: len(bounded)]
+        theta = here.marginal.theta + x @ basis.T[: len(bounded)]
         return programs.space.entries(theta)[0][:, entries.places]
 
     block = covariance[: len(bounded), : len(bounded)]
@@ -128,8 +137,8 @@ def summarise(
         ).sum()
     visited = state.tuning.visits > 0
     acceptance = state.tuning.acceptance[visited] if visited.any() else [math.nan]
-    rounding = verdict.rounding_error(here.chains)
-    faults = verdict.faults(found, entries, state, rounding) + faults
+    rounding = verdict.rounding_error(here.marginal)
+    faults = verdict.faults(found, entries, state, rounding, stop is Stop.OUT_OF_STEPS) + faults
     faults += [mixing.complaint] if mixing.complaint else []
     caveats = verdict.caveats(found, entries) + ([here.complaint] if here.complaint else [])
     summary = Summary(
@@ -148,5 +157,6 @@ def summarise(
         not faults,
         faults + caveats + verdict.notes(found, entries),
         flags.tolist(),
+        here.marginal.integration,
     )
     return summary, faults + caveats

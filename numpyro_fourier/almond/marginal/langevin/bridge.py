@@ -82,7 +82,7 @@ def integrals(
         betas = np.sin(np.linspace(0, np.pi / 2, stages + 1)) ** 2
         for _ in range(len(works) or math.ceil(_FIRST_DRAWS / count)):
             chains, spent = swept(chains, rng)[0], spent + count * (2 * stages + 4)
-            z = centre + about.solve(about.root(rng.standard_normal(chains.position.shape)))
+            z = centre + about.scaled(rng.standard_normal(chains.position.shape))
             paths = ((z, betas), (chains.position, betas[::-1]))
             works.append([_work(chains, about, centre, z, way, rng) for z, way in paths])
         found = _bennett(*np.array(works).swapaxes(0, 1))

@@ -7,14 +7,11 @@ import numpy as np
 from numpyro_fourier.almond.backend import finite
 from numpyro_fourier.almond.marginal.complete import complete_information
 from numpyro_fourier.almond.mcmc import curvature
-from numpyro_fourier.almond.mcmc.curvature import natural_scale
 from numpyro_fourier.almond.mcmc.draws import Chains, has_narrow_modes
 from numpyro_fourier.almond.mcmc.preconditioners import (
     Gaussian,
     Sparse,
-    gaussian,
     has_matrix,
-    precondition,
     times,
 )
 

@@ -1,15 +1,15 @@
-"""What derivatives cannot show: whether the likelihood really falls away from the estimates."""
+"""Boundary and separation checks: whether the likelihood really falls away from the estimates."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon
-from numpyro_fourier.almond.marginal.langevin.likelihood import Height, height_at
+from numpyro_fourier.almond.marginal.protocol import Value
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim.analysis import Analysis
 
-_DRAWS = 8
+_MANY = 4  # coordinates, from which one step in all of them saves looking along each
 _LEVEL = 0.25  # nats lost at three standard errors, in place of 4.5, that count as none
 _FAR_SHORT = 1.0  # nats gained at three standard errors, which show that a fit is unfinished
 _CLIFF = 25.0  # nats lost at one standard error, in place of 0.5, that mean a curved ridge
@@ -19,31 +19,17 @@ _MAX_WALKS, _DOUBLINGS = 4, 3
 _ENORMOUS = 1e10  # times the estimate, beyond which a param counts as infinite
 
 
-class Surroundings(NamedTuple):
+class Findings(NamedTuple):
     analysis: Analysis  # with any curved ridge counted as singular
     infinite: np.ndarray  # the reported coordinates that run off
-    higher: Height | None = None
+    higher: Value | None = None
     trapped: int | None = None  # the coordinate whose boundary was left to get there
-
-
-def least_gains(analysis: Analysis, x: np.ndarray) -> np.ndarray:
-    """For each row of steps, a lower bound on the gain, by Jensen's inequality and a shift."""
-    joint, theta, z = analysis.chains[:3]
-    moving, z = analysis.information.moving, z[: 1 if joint.size > 1e5 else _DRAWS]
-    along, here = x @ (moving.axes * moving.scale[:, None] ** 2), joint.evaluate(theta, z).total
-    found, at_once = np.zeros(len(x)), max(1, joint.programs.capacity // len(z))
-    for rows in (slice(k, k + at_once) for k in range(0, len(x), at_once)):
-        at = analysis.theta_at(x[rows]).repeat(len(z), 0)
-        shifted = z + np.tensordot(along[rows], moving.shift, 1)[:, None]
-        totals = joint.evaluate(at, np.concatenate(shifted)).total
-        found[rows] = (totals.reshape(-1, len(z)) - here).mean(1)
-    return np.nan_to_num(found, nan=-np.inf, posinf=-np.inf)
 
 
 def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
     """The unbounded coordinates, and for each a step of one standard error that the rest follow."""
     chosen = np.flatnonzero(~analysis.directions.bounded)
-    scale = analysis.information.moving.scale
+    scale = analysis.information.scale
     block = (analysis.information.matrix.mean(0) / np.outer(scale, scale))[np.ix_(chosen, chosen)]
     values, vectors = np.linalg.eigh(block)
     covariance = vectors / np.maximum(abs(values), epsilon() ** 0.75) @ vectors.T
@@ -51,28 +37,44 @@ def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
     return chosen, steps @ np.eye(len(scale))[chosen] / scale
 
 
-def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
+def _is_quadratic(analysis: Analysis, chosen: np.ndarray, rng: Rng) -> bool:
+    """Whether two standard errors along every eigenvector at once lose about what they should.
+
+    Under separation some standard error is so huge that one way along it loses far more.
+    """
+    scale = analysis.information.scale
+    block = (analysis.information.matrix.mean(0) / np.outer(scale, scale))[np.ix_(chosen, chosen)]
+    values, vectors = np.linalg.eigh(block)
+    step = np.zeros(len(scale))
+    step[chosen] = 2 * vectors @ np.maximum(abs(values), epsilon()) ** -0.5 / scale[chosen]
+    up, down = analysis.least_gains(np.array([step, -step]), rng) / (-2 * len(chosen))
+    return bool(0.5 < min(up, down) and max(up, down) < 2)
+
+
+def _separated(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
     """Coordinates along which the likelihood falls on one side, and never on the other."""
     found = np.zeros(analysis.directions.reported, bool)
     chosen, steps = _profiles(analysis)
+    if len(chosen) > _MANY and _is_quadratic(analysis, chosen, rng):
+        return found
 
     def is_level(step: np.ndarray, level: float) -> bool:
-        if least_gains(analysis, step[None])[0] > -level:
+        if analysis.least_gains(step[None], rng)[0] > -level:
             return True
-        there = height_at(here.chains, analysis.theta_at(step), rng, 0.05)
+        there = here.marginal.value_at(analysis.theta_at(step), rng, 0.05)
         return level >= _LEVEL and there.gain_over(here)[0] > -level
 
     def passes_a_peak(step: np.ndarray) -> bool:
         """As from a fit that stopped far short of an ordinary maximum."""
-        near = height_at(here.chains, analysis.theta_at(step), rng, 0.3)
+        near = here.marginal.value_at(analysis.theta_at(step), rng, 0.3)
         if not _is_higher(near, here, _FAR_SHORT):
             return False
-        far = height_at(near.chains, analysis.theta_at(8 * step), rng, 0.3)
+        far = near.marginal.value_at(analysis.theta_at(8 * step), rng, 0.3)
         return sum(far.gain_over(near)) < -_FAR_SHORT
 
     # Far out, standard errors are so huge that whole ones would overflow.
     for distance in (3.0, 3e-2, 3e-4):
-        up, down = (least_gains(analysis, sign * distance * steps) for sign in (1, -1))
+        up, down = (analysis.least_gains(sign * distance * steps, rng) for sign in (1, -1))
         level = _LEVEL * (distance / 3) ** 2
         likely = (np.maximum(up, down) > -8 * level) & (np.minimum(up, down) < -10)
         for k in np.flatnonzero(likely & ~found[chosen]):
@@ -84,43 +86,43 @@ def _separated(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
     return found
 
 
-def _without_ridges(analysis: Analysis, here: Height, rng: Rng) -> Analysis:
+def _without_ridges(analysis: Analysis, here: Value, rng: Rng) -> Analysis:
     """Near a curved ridge, such as that of a product of params, the information is small, not 0."""
     while analysis.solution.least < 0.01:
         chosen, steps = _profiles(analysis)
         steps = steps[~analysis.solution.singular[chosen]]
-        bound = np.maximum(least_gains(analysis, steps), least_gains(analysis, -steps))
+        bound = np.maximum(analysis.least_gains(steps, rng), analysis.least_gains(-steps, rng))
         if not (bound < -_CLIFF).any():
             break
         ends = analysis.theta_at(np.outer([1, -1], steps[bound.argmin()]))
-        if any(height_at(here.chains, x, rng, 1.0).gain_over(here)[0] > -_CLIFF for x in ends):
+        if any(here.marginal.value_at(x, rng, 1.0).gain_over(here)[0] > -_CLIFF for x in ends):
             break
         analysis = analysis.solved(floor=2 * analysis.solution.least)
     return analysis
 
 
-def _is_higher(there: Height, here: Height, margin: float) -> bool:
+def _is_higher(there: Value, here: Value, margin: float) -> bool:
     gain, noise = there.gain_over(here)
     return gain > margin + noise
 
 
-def _further(here: Height, there: Height, rng: Rng) -> Height:
+def _further(here: Value, there: Value, rng: Rng) -> Value:
     """Double a step that has gained, for as long as that gains too."""
     for _ in range(_DOUBLINGS):
-        beyond = height_at(there.chains, 2 * there.chains.theta - here.chains.theta, rng, 0.1)
+        beyond = there.marginal.value_at(2 * there.marginal.theta - here.marginal.theta, rng, 0.1)
         if not _is_higher(beyond, there, _HIGHER):
             break
         there = beyond
     return there
 
 
-def _walk(here: Height, direction: np.ndarray, rng: Rng) -> tuple[Height, bool]:
+def _walk(here: Value, direction: np.ndarray, rng: Rng) -> tuple[Value, bool]:
     """The highest point along a line, and whether the likelihood falls beyond it."""
     best = there = here
-    theta, stride = here.chains.theta, _STRIDE / 3
+    theta, stride = here.marginal.theta, _STRIDE / 3
     for _ in range(_STRIDES):
         theta = theta + stride * direction
-        there = height_at(there.chains, theta, rng, 0.01 if best is here else 0.3)
+        there = there.marginal.value_at(theta, rng, 0.01 if best is here else 0.3)
         best = there if _is_higher(there, best, _HIGHER) else best
         gain, noise = there.gain_over(best)
         if gain < -1 - noise:
@@ -132,19 +134,19 @@ def _walk(here: Height, direction: np.ndarray, rng: Rng) -> tuple[Height, bool]:
     return best, False
 
 
-def has_run_off(here: Height, theta: np.ndarray, direction: np.ndarray, unit: float = 0.0) -> bool:
+def has_run_off(here: Value, theta: np.ndarray, direction: np.ndarray, unit: float = 0.0) -> bool:
     """Whether a walk has gone as far as makes any difference. An unbounded one has a ``unit``."""
     if unit:
-        return bool((theta - here.chains.theta) @ direction > _ENORMOUS**0.5 * unit)
-    space = here.chains.joint.programs.space
-    values, slopes = space.entries(np.array([here.chains.theta, theta]), direction)
+        return bool((theta - here.marginal.theta) @ direction > _ENORMOUS**0.5 * unit)
+    space = here.marginal.joint.programs.space
+    values, slopes = space.entries(np.array([here.marginal.theta, theta]), direction)
     size, (first, last) = abs(values[0][slopes[0] != 0]).max(initial=0.0), abs(slopes).max(1)
     return bool(last > _ENORMOUS * max(size, 1.0) or last < first / _ENORMOUS**0.5)
 
 
-def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
+def _scaled_up(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
     """Params that run off together, as a slope and a scale do when the latents decide each row."""
-    joint, theta = analysis.chains[:2]
+    joint, theta = analysis.marginal.joint, analysis.marginal.theta
     solution, (basis, bounded, _) = analysis.solution, analysis.directions
     count, space = len(bounded), joint.programs.space
     # The likelihood is flat in a scale that is huge, as well as in one that is near zero.
@@ -167,8 +169,8 @@ def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
 
         def gain(factor: float, chosen: np.ndarray = chosen) -> tuple[float, float]:
             x = np.where(bounded, np.log(factor), (factor - 1) * (theta @ basis[:, :count]))
-            return height_at(
-                here.chains, theta + basis[:, :count] @ (x * chosen), rng, 0.05
+            return here.marginal.value_at(
+                theta + basis[:, :count] @ (x * chosen), rng, 0.05
             ).gain_over(here)
 
         if sum(gain(5.0)) > -_HIGHER and any(sum(gain(x)) < -1 for x in (0.1, 1e-3, 1e-6)):
@@ -176,26 +178,26 @@ def _scaled_up(analysis: Analysis, here: Height, rng: Rng) -> np.ndarray:
     return np.zeros(count, bool)
 
 
-def explore(analysis: Analysis, here: Height, rng: Rng, climb: bool = True) -> Surroundings:
+def check_boundaries(analysis: Analysis, here: Value, rng: Rng, climb: bool = True) -> Findings:
     """Look for params that run off, and unless told not to ``climb``, for a higher point."""
     if not analysis.directions.basis.size:
-        return Surroundings(analysis, np.zeros(0, bool))
+        return Findings(analysis, np.zeros(0, bool))
     infinite = _separated(analysis, here, rng) | _scaled_up(analysis, here, rng)
     if infinite.any():
-        return Surroundings(analysis, infinite)
+        return Findings(analysis, infinite)
     analysis = _without_ridges(analysis, here, rng)
     if not climb:
-        return Surroundings(analysis, infinite)
+        return Findings(analysis, infinite)
     solution, directions = analysis.solution, analysis.directions
     # A network can always fit a little more of the noise.
     for step in solution.suspects[: 0 if directions.projected else _MAX_WALKS]:
         for multiple in (1.0, -1.0, 0.25, -0.25):
-            there = height_at(here.chains, analysis.theta_at(multiple * step), rng, 0.02)
+            there = here.marginal.value_at(analysis.theta_at(multiple * step), rng, 0.02)
             if _is_higher(there, here, 5 * _HIGHER):
-                return Surroundings(analysis, infinite, _further(here, there, rng))
+                return Findings(analysis, infinite, _further(here, there, rng))
 
     # Near zero a scale's gradient vanishes whether or not zero is best, so look further out.
-    space, theta = analysis.chains.joint.programs.space, analysis.chains.theta
+    space, theta = analysis.marginal.joint.programs.space, analysis.marginal.theta
     for j in np.flatnonzero(solution.boundary)[:_MAX_WALKS]:
         direction = directions.basis[:, j]
         slopes = abs(space.entries(theta + np.outer([1, -1], direction), direction)[1]).max(1)
@@ -207,5 +209,5 @@ def explore(analysis: Analysis, here: Height, rng: Rng, climb: bool = True) -> S
         if not falls and _walk(here, -inwards, rng)[1]:
             infinite[j] = True
         elif best is not here:
-            return Surroundings(analysis, infinite, best, int(j))
-    return Surroundings(analysis, infinite)
+            return Findings(analysis, infinite, best, int(j))
+    return Findings(analysis, infinite)

@@ -1,0 +1,192 @@
+"""Bringing the params near the maximum, and keeping the state in step with them.
+
+A computed likelihood is climbed. Any other is approached by ALMOND's stochastic approximation.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal import choice
+from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
+from numpyro_fourier.almond.marginal.protocol import Marginal
+from numpyro_fourier.almond.mcmc import draws
+from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
+from numpyro_fourier.almond.model.arguments import Call
+from numpyro_fourier.almond.model.probe import Probe
+from numpyro_fourier.almond.model.structure import pack_units
+from numpyro_fourier.almond.optim import quasi_newton
+from numpyro_fourier.almond.optim.analysis import directions_of, is_projected
+from numpyro_fourier.almond.optim.loop import Course
+from numpyro_fourier.almond.optim.quasi_newton import Curvature
+from numpyro_fourier.almond.optim.step import Settings
+from numpyro_fourier.almond.state import resume, sharding, start
+from numpyro_fourier.almond.state.newton import NewtonState
+from numpyro_fourier.almond.state.state import History
+
+_FIRST_STEPS, _FIRST_COMPILED_STEPS = 100, 250
+_LEAST_STEPS = 6
+_NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
+
+
+def num_chains(joint: Joint, least: int) -> int:
+    """Chains for a report: as many as one call takes anyway."""
+    return max(4, least, joint.programs.width) if joint.sites.latents else 1
+
+
+class Approach:
+    """``compute`` is whether any method may be used but the chains."""
+
+    def __init__(
+        self,
+        course: Course,
+        joint: Joint,
+        spread: Call,
+        settings: Settings,
+        max_steps: int,
+        compute: bool,
+        rng: Rng,
+    ) -> None:
+        self.course, self.joint, self.spread, self.settings = course, joint, spread, settings
+        self.last_step, self.rng, space = course.steps + max_steps, rng, joint.programs.space
+        self.compute, free = compute or not joint.sites.latents, course.state.free
+        self.on_host = (
+            settings.optim is None
+            and type(settings.kernel) in (MALA, ULA)
+            and space.newton.size == space.size
+            and not (joint.sites.batching or sharding.is_spread(spread))
+        )
+        self.nuisance = free & space.marks(lambda site: site.nuisance)
+        # In a network's weights the likelihood is too far from quadratic, however few they are.
+        network = (free & space.marks(lambda site: site.module)).any()
+        default = isinstance(course.state.optim_state, NewtonState)
+        self._newton = default and not (network or is_projected(self.nuisance))
+        self._stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
+
+    @property
+    def steps_left(self) -> int:
+        return self.last_step - self.course.steps
+
+    @property
+    def newton(self) -> bool:
+        """Whether Newton's steps serve. In a large unit, a series' score is too noisy for them."""
+        series = any(site.series for site in self.joint.sites.samples)
+        return self._newton and not (series and self.joint.structure.pattern is not None)
+
+    def first(self) -> Marginal:
+        state = self.course.state
+        joint = self.joint = self.joint.with_programs(strengths=state.strengths)
+        if not (self.compute and self.newton):
+            return self.by_chains()
+        if not (found := choice.computed(joint, state.average, state.position)):
+            self.compute = False
+            return self.by_chains()
+        if self.nuisance.any() and not state.average[self.nuisance].any():
+            # A series would otherwise do its base's work, and end at a poor local maximum.
+            directions = directions_of(found, state.free & ~self.nuisance, self.rng)
+            for ascent in quasi_newton.climb(found, directions, self.rng):
+                if not self.steps_left:
+                    break
+                self.record(found := ascent.marginal)
+        return self.by_climbing(found)
+
+    def by_climbing(self, marginal: Computed, curvature: Curvature | None = None) -> Marginal:
+        directions = directions_of(marginal, self.course.state.free, self.rng)
+        for later in quasi_newton.ascend(marginal, directions, self.rng, curvature):
+            if later is None:
+                self.compute = False
+                self.keep(marginal, False)
+                return self.by_chains()
+            if not self.steps_left:
+                break
+            self.record(marginal := later)
+        return marginal
+
+    def by_chains(self, again: bool = False) -> Marginal:
+        """Take ALMOND's own steps, twice as many each time."""
+        course, count, calm = self.course, min(self._stretch, self.steps_left), 0
+        joint = self.joint = self.joint.with_programs(strengths=course.state.strengths)
+        least, near = self._stretch // 4 if again else _LEAST_STEPS, _NEAR + len(self.nuisance) / 10
+        self._stretch *= 2
+        for k in range(count if self.on_host else 0):
+            course.advance(joint, self.settings, 1)
+            calm = calm + 1 if course.state.optim_state.remaining < near else 0
+            if calm >= 2 and k + 1 >= least and self.newton:
+                break
+        if not self.on_host:
+            course.record(resume.to_device(course.state, self.spread))
+            course.advance(resume.joint_of(self.spread, course.state), self.settings, count)
+            course.record(resume.to_host(course.state))
+        if self.on_host and self.newton:  # so few iterates are not worth averaging
+            course.record(replace(course.state, average=course.state.theta))
+        state = course.state
+        if self.compute and (found := choice.verified(joint, state.average, state.position)):
+            return found
+        chains = Chains(joint, state.average, state.position, state.tuning)
+        chains = chains.copies(num_chains(joint, len(state.position)))
+        if self.on_host and self.settings.kernel == MALA() and state.tuning.visits.all():
+            return Langevin.on(draws.moved(chains, chains.theta, self.rng))
+        return Langevin.on(draws.started(*chains[:3], self.rng))
+
+    def record(self, marginal: Marginal) -> Marginal:
+        """Count a step to these params, unless the state is there already."""
+        state, theta = self.course.state, marginal.theta
+        if isinstance(marginal, Langevin):
+            self._put(marginal.source)
+            loss = -np.nanmean(marginal.joint.evaluate(theta, marginal.position[:4]).total)
+        elif self.course.steps and (theta == state.theta).all():
+            return marginal
+        else:
+            assert isinstance(marginal, Computed)
+            z, loss = marginal.position, -marginal.objective
+            self.course.record(replace(state, position=z[np.arange(len(state.position)) % len(z)]))
+        state, size = self.course.state, state.space.newton.size
+        tuning, rest = state.tuning, np.zeros(size)
+        rates = (tuning.acceptance, np.exp(tuning.log_step))
+        means = (x.mean() if tuning.visits.any() else np.nan for x in rates)
+        length = state.history.chain_length.max()
+        row = History._make((state.step + 1, loss, *means, length, theta[:size], theta[:size]))
+        state = replace(
+            state,
+            step=np.asarray(state.step + 1),
+            theta=theta,
+            average=theta,
+            strengths=marginal.joint.programs.strengths,
+            optim_state=state.optim_state._replace(velocity=rest, travelled=rest),
+            tuning=tuning._replace(anchor=0 * tuning.anchor),
+            next_refresh=np.zeros((), np.int32),
+            history=state.history.with_row(row, np.True_),
+        )
+        self.course.record(state, [loss])
+        return marginal
+
+    def set_strengths(self, strengths: np.ndarray) -> None:
+        self.course.record(replace(self.course.state, strengths=strengths))
+
+    def _put(self, chains: Chains) -> None:
+        state = self.course.state
+        tuning = chains.tuning._replace(cross=state.tuning.cross, anchor=0 * state.tuning.anchor)
+        position = chains.position[: len(state.position)]
+        self.course.record(replace(state, position=position, tuning=tuning))
+
+    def keep(self, marginal: Marginal, own: bool) -> tuple[Chains, Mixing]:
+        """Chains for a report. The state gets them too, unless it has run its ``own``."""
+        count = num_chains(marginal.joint, len(self.course.state.position))
+        chains, mixing = marginal.chains(count, self.rng)
+        if not own:
+            self._put(chains)
+        return chains, mixing
+
+    def recoupled(self, theta: np.ndarray) -> bool:
+        """Whether latents are coupled here that were not at the start. The state then knows it."""
+        joint, course = self.joint, self.course
+        if joint.packing.num_units < 2 or joint.sites.batching:
+            return False
+        if pack_units(Probe(joint.programs, theta))[0].num_units >= joint.packing.num_units:
+            return False
+        self.joint, state = start.for_new_data(joint.programs, replace(course.state, theta=theta))
+        course.record(state)
+        return True
