@@ -32,7 +32,7 @@ def maximise(log_likelihood, **start):
         with np.errstate(all="ignore"):
             return np.nan_to_num(-np.sum(log_likelihood(**named(x))), nan=1e12, posinf=1e12)
 
-    x = np.hstack(list(start.values())).astype(float)
+    x = np.hstack([np.ravel(x) for x in start.values()]).astype(float)
     x = optimize.minimize(loss, x, method="Nelder-Mead", options={"maxfev": 300}).x
     x = optimize.minimize(loss, x, method="BFGS", jac="3-point").x
     h = 2e-3 * np.eye(len(x))

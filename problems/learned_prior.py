@@ -37,6 +37,20 @@ def logistic(x, y, num_freqs=8):
             numpyro.sample("y", dist.Bernoulli(logits=intercept + slope * x + sd * u), obs=y)
 
 
+def intercepts(num_groups, num_freqs, smoothness):
+    """The same for any design matrix, with a row of it for each outcome."""
+
+    def model(x, group, y):
+        beta, sd = numpyro.param("beta", np.zeros(x.shape[1])), positive("sd", 1.0)
+        prior = nf.fourier_param("shape", num_freqs, smoothness=smoothness, standardize=True)
+        with numpyro.plate("groups", num_groups):
+            u = numpyro.sample("u", prior)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Bernoulli(logits=x @ beta + sd * u[group]), obs=y)
+
+    return model
+
+
 def simulate_logistic(truth, seed, groups=300, visits=10):
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((visits, groups))
