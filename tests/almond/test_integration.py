@@ -54,11 +54,11 @@ def check(problem, fit, rough=False):
     """The likelihood is within its stated error. Unless the fit is rough, all the rest is right."""
     summary, errors = fit.summary, in_order(problem.errors)
     assert summary.log_likelihood_mcse < 0.5  # or any likelihood would pass
-    assert summary.log_likelihood == pytest.approx(
-        problem.log_likelihood, abs=4 * summary.log_likelihood_mcse + ROUNDING
-    )
     misses = (summary.estimates - in_order(problem.estimates)) / errors
     np.testing.assert_allclose(misses, 0, atol=0.5 if rough else MISS[summary.integration])
+    # The stated error is of the likelihood at the estimates, which lies a little below the maximum.
+    allowed = 4 * summary.log_likelihood_mcse + misses @ misses / 2 + ROUNDING
+    assert summary.log_likelihood == pytest.approx(problem.log_likelihood, abs=allowed)
     if not rough:
         np.testing.assert_allclose(summary.standard_errors, errors, rtol=0.02)
         assert fit.converged
