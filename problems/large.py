@@ -1,0 +1,67 @@
+"""Large simulated models, for timing. Their sizes are arguments, and they have no exact fits."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+from scipy import special
+
+from problems.mixed import effects, positive
+
+
+class Simulated(NamedTuple):
+    model: Callable
+    args: tuple
+
+
+def _panel(groups, rows, columns, covariance):
+    """Binary rows. The coefficients of the first columns vary by group, with this covariance."""
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(groups), rows)
+    x = np.column_stack([np.ones(len(group)), rng.standard_normal((len(group), columns - 1))])
+    # However many columns there are, the predictor has about the same spread.
+    beta = np.resize([-0.5, 0.5, -0.3, 0.2, 0], columns) * np.sqrt(5 / columns)
+    u = rng.multivariate_normal(np.zeros(len(covariance)), covariance, groups)
+    logits = x @ beta + (x[:, : len(covariance)] * u[group]).sum(1)
+    return x, group, rng.binomial(1, special.expit(logits))
+
+
+def intercepts(groups, rows=10, columns=5):
+    def model(x, group, y):
+        beta = numpyro.param("beta", np.zeros(columns))
+        u = effects("group", groups, positive("sd", 1.0), True)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Bernoulli(logits=x @ beta + u[group]), obs=y)
+
+    return Simulated(model, _panel(groups, rows, columns, [[1.5**2]]))
+
+
+def slopes(groups):
+    def model(x, group, y):
+        beta, sd = numpyro.param("beta", np.zeros(5)), positive("sd", np.ones(2))
+        root = numpyro.param("root", np.eye(2), constraint=constraints.corr_cholesky)
+        prior = dist.MultivariateNormal(np.zeros(2), scale_tril=sd[:, None] * root)
+        with numpyro.plate("groups", groups):
+            u = numpyro.sample("u", prior)
+        logits = x @ beta + (x[:, :2] * u[group]).sum(1)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+    return Simulated(model, _panel(groups, 10, 5, [[1.5**2, 0.36], [0.36, 0.8**2]]))
+
+
+def item_responses(people, items=40):
+    """The two-parameter logistic model."""
+
+    def model(y):
+        slope = numpyro.param("slope", np.ones(items))
+        intercept = numpyro.param("intercept", np.zeros(items))
+        with numpyro.plate("people", people):
+            logits = intercept + slope * numpyro.sample("ability", dist.Normal())[:, None]
+            numpyro.sample("y", dist.Bernoulli(logits=logits).to_event(1), obs=y)
+
+    rng = np.random.default_rng(0)
+    logits = rng.uniform(0.6, 2, items) * rng.normal(size=(people, 1)) + rng.normal(size=items)
+    return Simulated(model, (rng.binomial(1, special.expit(logits)),))
