@@ -7,10 +7,9 @@ import jax
 import numpy as np
 
 from numpyro_fourier.almond.inference import ALMOND
-from numpyro_fourier.almond.marginal.langevin.likelihood import height
 from numpyro_fourier.almond.model.arguments import whole
 from numpyro_fourier.almond.results import datasets, sampling, values
-from numpyro_fourier.almond.results.assessment import warn
+from numpyro_fourier.almond.results.assessment import marginal_at, warn
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState
 
@@ -54,8 +53,10 @@ def to_arviz(
     """
     num_samples = whole(num_samples, "num_samples")
     key, labels = np.zeros(2, np.uint32) if rng_key is None else rng_key, Labels.of(coords, dims)
-    with almond._chains(key, result, args, kwargs, init_state, precise=False) as (chains, _, rng):
-        sites, here = chains.joint.sites, height(chains, rng, _GOAL) if marginal else None
+    with almond._chains(key, result, args, kwargs, init_state, precise=False) as found:
+        chains, mixing, rng = found
+        sites = chains.joint.sites
+        here = marginal_at(chains, mixing)[0].value(rng, _GOAL) if marginal else None
         pointwise = here.likelihood.pointwise if here else None
         data, known = datasets.variables(chains, pointwise)
         labels.check(known)
