@@ -1,12 +1,14 @@
 """The ALMOND class: SVI's interface, and what a statistician asks after the fit."""
 
+import copy
 import functools
+import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import numpy as np
 import optax
 from jax.example_libraries import optimizers
 from numpyro.optim import Minimize, _NumPyroOptim, optax_to_numpyro
+from numpyro.primitives import Messenger
 
 from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.joint import Joint
@@ -21,6 +24,7 @@ from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
 from numpyro_fourier.almond.mcmc import schedules
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, Kernel
+from numpyro_fourier.almond.model import flat_priors
 from numpyro_fourier.almond.model.arguments import Call, Model, bind, whole
 from numpyro_fourier.almond.model.compilation import jitted
 from numpyro_fourier.almond.model.description import describe
@@ -30,7 +34,7 @@ from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.maximum import maximise
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.optim.tolerances import PRECISE
-from numpyro_fourier.almond.results import assessment, sampling, values
+from numpyro_fourier.almond.results import assessment, restricted, sampling, values
 from numpyro_fourier.almond.results.assessment import warn
 from numpyro_fourier.almond.results.fitted import ALMONDFit
 from numpyro_fourier.almond.results.labels import Labels
@@ -38,6 +42,9 @@ from numpyro_fourier.almond.results.summary import Summary
 from numpyro_fourier.almond.state import resume, sharding, start, storage
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState, as_dtype, state_of
 from numpyro_fourier.almond.state.warm_start import WarmStart, warm_start
+
+# Objects of their own, so that a default can be told from the same value when it is passed.
+_AUTO, _NONE = type("Default", (str,), {})("auto"), type("Default", (tuple,), {})()
 
 
 class ALMOND:
@@ -160,7 +167,8 @@ class ALMOND:
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         progress_bar: bool = True,
-        integration: str = "auto",
+        integration: str = _AUTO,
+        integrate_out: Sequence[str] = _NONE,
         **kwargs: Any,
     ) -> ALMONDFit:
         """Fit until the estimates have settled, and work out errors, likelihood and verdict.
@@ -177,7 +185,12 @@ class ALMOND:
             coords: Labels along dimensions, as in ArviZ. Plates name the dimensions of sites.
             dims: Names for the dimensions of params and sites, as in ArviZ.
             progress_bar: Whether to show one.
-            **kwargs: The model's keyword arguments.
+            integration: "auto" computes the marginal likelihood wherever that passes a check, and
+                "langevin" uses the chains alone. ``summary.integration`` names what ran.
+            integrate_out: Params that get a flat prior, as REML gives the fixed effects. They stay
+                in the tables, with errors, and count in the degrees of freedom.
+            **kwargs: The model's keyword arguments. A model that has one named ``integration`` or
+                ``integrate_out`` gets it, in place of the option.
 
         Raises:
             Interrupted: On Ctrl-C. Its ``result`` is the fit so far.
@@ -185,29 +198,77 @@ class ALMOND:
         """
         if precision not in ("float64", "float32"):
             raise ValueError(f'`precision` is {precision!r}. Choose "float64" or "float32".')
-        compute = integration == "auto"
         _check_one_start(init_state, init_params)
-        max_steps, rng, labels = (
+        for name, value in (("integration", integration), ("integrate_out", integrate_out)):
+            if value is not _AUTO and value is not _NONE and _is_models(self.model, name, value):
+                kwargs[name] = value
+        integration = "auto" if "integration" in kwargs else integration
+        if not (isinstance(integration, str) and integration in ("auto", "langevin")):
+            raise ValueError(f'`integration` is {integration!r}. Choose "auto" or "langevin".')
+        request = _Request(
+            fixed or {},
+            init_params,
+            init_state,
             whole(max_steps, "max_steps"),
-            backend.generator(rng_key),
-            Labels.of(coords, dims),
+            robust,
+            integration == "auto",
+            progress_bar,
         )
-        with (
-            self._on_host(args, kwargs, precision == "float64") as call,
-            loop.Course(progress_bar) as course,
-        ):
-            if init_state is None:
-                joint, state = self._start(rng, call, init_params, fixed)
+        names = () if "integrate_out" in kwargs else _names(integrate_out)
+        rng, labels = backend.generator(rng_key), Labels.of(coords, dims)
+        with self._on_host(args, kwargs, precision == "float64") as call:
+            if names:
+                return self._fit_restricted(rng, call, args, kwargs, names, request, labels)
+            return self._fit(rng, call, request, labels)
+
+    def _fit(
+        self, rng: Rng, call: Call, request: "_Request", labels: Labels, quiet: bool = False
+    ) -> ALMONDFit:
+        with loop.Course(request.progress_bar) as course:
+            if request.init_state is None:
+                joint, state = self._start(rng, call, request.init_params, request.fixed)
             else:
-                joint, state = resume.on_host(call, init_state)
-            course.record(start.holding(joint, state, fixed, self._settings.optim))
-            assessment.check_request(joint, course.state, robust, labels)
+                joint, state = resume.on_host(call, request.init_state)
+            course.record(start.holding(joint, state, request.fixed, self._settings.optim))
+            assessment.check_request(joint, course.state, request.robust, labels)
             goal = PRECISE._replace(effort=self._effort(joint, state.theta))
-            approach = Approach(course, joint, call, self._settings, max_steps, compute, rng)
-            maximum = maximise(approach, goal)
+            how = (self._settings, request.max_steps, request.compute, rng)
+            maximum = maximise(Approach(course, joint, call, *how), goal)
             course.phase("done")
             course.bar.close()
-            return ALMONDFit(course.result(), maximum, self._settings, robust, labels)
+            return ALMONDFit(
+                course.result(), maximum, self._settings, request.robust, labels, quiet
+            )
+
+    def _fit_restricted(
+        self,
+        rng: Rng,
+        call: Call,
+        args: tuple,
+        kwargs: dict[str, Any],
+        names: Sequence[str],
+        request: "_Request",
+        labels: Labels,
+    ) -> ALMONDFit:
+        given = request.init_params or {}
+        if request.init_state is not None:
+            given = self.get_params(resume.to_host(state_of(request.init_state)))
+        programs = start.read_params(sharding.local(call), rng, given, "init_params", None, True)[0]
+        shapes, inner = flat_priors.shapes_of(names, programs.space, request.fixed), copy.copy(self)
+        inner.model, inner.guide = flat_priors.with_flat_priors(self.model, shapes), None
+        inner._model = Model(inner.model, self._model.static_kwargs)
+        others = {name: x for name, x in given.items() if name not in shapes}
+        request = request._replace(init_params=others, init_state=None)
+        fit = inner._fit(rng, inner._bind(args, kwargs), request, Labels({}, {}), quiet=True)
+
+        means, covariances = restricted.moments(fit._here.marginal, list(shapes), rng)
+        theta = programs.space.ravel(fit._programs.space.unravel(fit._chains.theta) | means)
+        joint = start.examine(programs, theta)
+        joint = joint.with_programs(strengths=fit._programs.strengths[len(shapes) :])
+        chains = assessment.started(joint, theta, len(fit.result.state.position), rng)
+        state = restricted.state_with(chains, fit.result.state, request.fixed, self._settings.optim)
+        assessment.check_request(joint, state, False, labels)
+        return restricted.RestrictedFit(fit, list(shapes), covariances, chains, state, labels, rng)
 
     def _effort(self, joint: Joint, theta: np.ndarray) -> float:
         # Asking for more chains must buy more work, and not only split the same work further.
@@ -486,6 +547,38 @@ class ALMOND:
             return assessment.summary(
                 chains, mixing, as_dtype(state, state.theta.dtype), self._effort(*chains[:2]), rng
             )
+
+
+class _Request(NamedTuple):
+    """The options of one call of ``fit``."""
+
+    fixed: Params
+    init_params: Params | None
+    init_state: ALMONDState | None
+    max_steps: int
+    robust: bool
+    compute: bool
+    progress_bar: bool
+
+
+def _is_models(model: Callable, name: str, value: Any) -> bool:
+    """Whether a keyword is the model's: by its name, or as one that ``fit`` could not mean."""
+    while isinstance(model, Messenger):
+        model = model.fn
+    parameters = inspect.signature(model).parameters
+    gathers = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    meant = isinstance(value, str | list | tuple | set)
+    if name == "integration":
+        meant = isinstance(value, str) and value in ("auto", "langevin")
+    return name in parameters or (gathers and not meant)
+
+
+def _names(integrate_out: Any) -> Sequence[str]:
+    if isinstance(integrate_out, str):
+        return [integrate_out]
+    if not isinstance(integrate_out, Iterable):
+        raise TypeError(f"`integrate_out` is {integrate_out!r}. Pass a list of names of params.")
+    return list(integrate_out)
 
 
 def _is_traced(tree: Any) -> bool:

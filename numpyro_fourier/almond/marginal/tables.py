@@ -1,74 +1,167 @@
-"""A prior that all units share, tabulated once and interpolated at the nodes of their quadrature.
+"""A quadrature in which the params change nothing but a scalar prior that all units share.
 
-One evaluation of the model gives the prior at as many places as there are units. So the params
-that only the prior reads, such as a series' coefficients, need no pass over the nodes.
+The likelihood at the nodes is then known once and for all. One evaluation of the model gives the
+prior at as many places as there are units, and a sparse matrix takes those to the integrals.
 """
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
-from numpyro_fourier.almond.backend import epsilon, finite
-from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.backend import epsilon, finite, is_double
+from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
 
-_PLACES = 768  # at least; linear interpolation then blurs the prior by a few thousandths of its sd
-_NEGLIGIBLE = 1e-6  # a node's share of its unit's posterior
-_MISMATCH = 0.01  # the mean relative error of interpolated scores, past which priors differ
+_PLACES = 1000  # at least, so that cubic interpolation follows a series' highest frequencies
+_NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
+_NUDGE = 0.01  # of every free param at once, to see what it changes
+_MISMATCH = 0.01  # the mean relative error of interpolated changes, past which priors differ
 _ROUNDING = 100  # times epsilon
-
-
-def _densities(joint: Joint, places: np.ndarray, thetas: np.ndarray) -> np.ndarray:
-    """The prior at the places, for each row of params."""
-    z = np.tile(places, (len(thetas), 1, 1))
-    found = joint.evaluate(thetas.repeat(len(places), 0), z, prior=True)
-    return finite(np.exp(found.prior)).reshape(len(thetas), -1)
+_MOST_ENTRIES = 2**26
 
 
 class Table(NamedTuple):
-    """Arrays with the nodes on the last axis, along which sums are far quicker."""
-
-    joint: Joint
     places: np.ndarray  # (rows, units, 1), ascending when flattened
+    others: np.ndarray  # the log density there, less the prior
+    matrix: sparse.csr_array  # from the prior at the places to each unit's integral
+    offsets: np.ndarray  # the logarithms of what the matrix's rows were divided by
     nodes: np.ndarray  # (units, nodes)
     nearest: np.ndarray  # the place nearest to each node
     likelihood: np.ndarray  # its weight, with the prior left out
+    position: np.ndarray
+    free: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tabulated(Quadrature):
+    """Its finer rule runs the model itself, and so checks the interpolation too."""
+
+    table: Table
+
+    @cached_property
+    def _prior(self) -> tuple[np.ndarray, float]:
+        """The density at the places, and the terms in no unit."""
+        table, programs = self.table, self.joint.programs
+        units, rest = programs.at_nodes(self.joint.packing, self.theta, table.places)
+        return finite(np.exp(units / self.weights - table.others)).ravel(), float(rest[0])
+
+    @cached_property
+    def integrals(self) -> np.ndarray:
+        return np.log(self.table.matrix @ self._prior[0]) + self.table.offsets
+
+    @property
+    def objective(self) -> float:
+        found = float(self.weights @ self.integrals + self._prior[1])
+        return found if math.isfinite(found) else -math.inf
+
+    @cached_property
+    def gradient(self) -> np.ndarray:
+        table, density = self.table, self._prior[0]
+        masses = density * (table.matrix.T @ (self.weights / (table.matrix @ density)))
+        z = np.where(masses != 0, table.places.ravel(), table.places.flat[masses.argmax()])
+        weights = masses.reshape(table.places.shape[:2]) / self.weights
+        return self.joint.programs.weighted_score(
+            self.joint.packing, self.theta, z.reshape(table.places.shape), weights
+        )
+
+    @property
+    def cost(self) -> float:
+        return len(self.table.places) * self.joint.cost
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.table.position
+
+    def placed(self, tolerance: float = 0.0) -> Self:
+        return self
+
+    @cached_property
+    def finer(self) -> Quadrature:  # type: ignore[override]
+        return Quadrature(self.joint, self.theta, self.placement, self.level, self.floor).finer
+
+    def resolutions(self) -> Resolutions:
+        return super().resolutions()._replace(coarse=[self])
+
+    def checked(self, axes: np.ndarray) -> Quadrature | None:  # type: ignore[override]
+        if (found := super().checked(axes)) is self:
+            return self
+        return tabulated(self.finer, self.table.free) if found is self.finer else found
 
     def draws(self, thetas: np.ndarray, rng: Rng) -> np.ndarray:
         """A draw of every unit for each row of params."""
-        found = []
-        for density in _densities(self.joint, self.places, thetas):
-            sums = (density.take(self.nearest) * self.likelihood).cumsum(1)
+        table, found = self.table, []
+        for theta in thetas:
+            sums = (self.nearby(theta)._prior[0].take(table.nearest) * table.likelihood).cumsum(1)
             chosen = (sums >= sums[:, -1:] * rng.random((len(sums), 1))).argmax(1, keepdims=True)
-            found.append(np.take_along_axis(self.nodes, chosen, 1))
+            found.append(np.take_along_axis(table.nodes, chosen, 1))
         return np.stack(found)
 
 
-def tabulate(marginal: Quadrature, basis: np.ndarray, scale: np.ndarray) -> Table | None:
-    """None unless each direction changes nothing but a shared scalar prior."""
-    joint, theta, z = marginal.joint, marginal.theta, marginal.position[:1]
-    units = z.shape[1]
-    if marginal.dim > 1 or units < 2:
-        return None
-    nodes, shares = marginal.placement.points(marginal.rule.nodes)[..., 0].T, marginal.shares.T
-    count, likely = units * -(-_PLACES // units), nodes[shares > _NEGLIGIBLE]
-    # Half follow the nodes, and the rest are even, for the sake of outlying units.
-    crowded = np.quantile(likely, np.linspace(0, 1, min(_PLACES, count // 2)))
-    line = np.sort(np.r_[crowded, np.linspace(likely.min(), likely.max(), count - len(crowded))])
-    nudges = epsilon() ** (1 / 3) * np.sqrt(marginal.weights.sum()) / scale
-    nudges = np.maximum(nudges, 1e3 * epsilon() * abs(theta @ basis))
-    rows, places = np.vstack([theta, theta + nudges[:, None] * basis.T]), line.reshape(-1, units, 1)
+def _cubic(at: np.ndarray, weights: np.ndarray, count: int) -> sparse.csr_array:
+    """For each row, the weighted sum of Lagrange's interpolations at fractional indices."""
+    first = np.clip(np.floor(at).astype(int) - 1, 0, count - 4)
+    t = at - first
+    a, b, c = t - 1, t - 2, t - 3
+    values = np.stack([-a * b * c / 6, t * b * c / 2, -t * a * c / 2, t * a * b / 6], -1)
+    entries = (values * weights[..., None]).ravel(), (first[..., None] + np.arange(4)).ravel()
+    found = sparse.csr_array((*entries, 4 * at.shape[1] * np.arange(len(at) + 1)), (len(at), count))
+    found.eliminate_zeros()
+    return found
 
-    # The table must give the scores that the model itself gives at one chain.
-    guess = np.array([np.interp(z.ravel(), line, x) for x in _densities(joint, places, rows)])
-    found = joint.evaluate(rows, z.repeat(len(rows), 0), prior=True)
-    actual, rest = np.expm1(found.prior[1:] - found.prior[0]), found.units - found.prior
-    size = 1 + abs(found.units[0]) + abs(found.prior[0])
-    shared = abs(guess[1:] / guess[0] - 1 - actual).mean(1) <= _MISMATCH * abs(actual).mean(1)
-    if not (shared.all() and (abs(rest[1:] - rest[0]) <= _ROUNDING * epsilon() * size).all()):
-        return None
-    prior = joint.evaluate(theta, nodes.T[..., None], prior=True).prior.T
-    nearest = np.searchsorted((line[1:] + line[:-1]) / 2, nodes)
-    inside = (line[0] <= nodes) & (nodes <= line[-1])
-    return Table(joint, places, nodes, nearest, inside * finite(shares * np.exp(-prior)))
+
+def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
+    """With a table, if the ``free`` params allow one."""
+    joint, theta, z = marginal.joint, marginal.theta, marginal.position[:1]
+    units, shares = z.shape[1], marginal.shares.T
+    if marginal.dim > 1 or units < 2 or not is_double() or 4 * shares.size > _MOST_ENTRIES:
+        return marginal
+    other = theta + _NUDGE * free * np.random.default_rng(0).standard_normal(len(theta))
+    pair = joint.evaluate(np.array([theta, other]), z.repeat(2, 0), prior=True)
+    rest, size = pair.units - pair.prior, 1 + abs(pair.units[0]) + abs(pair.prior[0])
+    if not (abs(rest[1] - rest[0]) <= _ROUNDING * epsilon() * size).all():
+        return marginal
+
+    nodes, likely = marginal.placement.points(marginal.rule.nodes)[..., 0].T, shares > _NEGLIGIBLE
+    count, (low, middle, high) = units * -(-_PLACES // units), np.quantile(z, [0.1, 0.5, 0.9])
+    # Evenly on a sinh scale, for the sake of outlying units.
+    ends = np.arcsinh(
+        (np.array([nodes[likely].min(), nodes[likely].max()]) - middle) / (high - low)
+    )
+    places = (middle + (high - low) * np.sinh(np.linspace(*ends, count))).reshape(-1, units, 1)
+
+    def index(x: np.ndarray) -> np.ndarray:
+        found = (np.arcsinh((x - middle) / (high - low)) - ends[0]) / (ends[1] - ends[0])
+        return np.clip(finite(found), 0, 1) * (count - 1)
+
+    there = joint.evaluate(theta, places, prior=True)
+    at, prior = index(nodes), np.exp(there.prior).ravel()
+    # Taking the prior out as it will be put back leaves the integrals here exactly as they are.
+    density = _cubic(at.reshape(-1, 1), np.ones((at.size, 1)), count) @ prior
+    likelihood = np.where(
+        likely & (density > 0).reshape(at.shape), shares / density.reshape(at.shape), 0
+    )
+    table = Table(
+        places,
+        there.units - there.prior,
+        _cubic(at, likelihood, count),
+        marginal.integrals,
+        nodes,
+        np.rint(at).astype(int),
+        likelihood,
+        marginal.position,
+        free,
+    )
+    found = Tabulated(joint, theta, marginal.placement, marginal.level, marginal.floor, table=table)
+    # The table must give the change that the model itself gives at one chain.
+    read = _cubic(index(z[0]), np.ones((units, 1)), count)
+    guess, actual = (
+        np.log(read @ found.nearby(other)._prior[0] / (read @ prior)),
+        np.diff(pair.prior, axis=0),
+    )
+    shared = abs(guess - actual).mean() <= _MISMATCH * abs(actual).mean()
+    return found if shared and np.isfinite(table.others).all() else marginal

@@ -12,6 +12,7 @@ from numpyro_fourier.almond.model.structure import Structure
 
 _PLENTY = 100_000  # numbers in one chain, whose own average is then good enough
 _PRODUCT_WORK = 2e7  # numbers to differentiate for one sparse Hessian, over all chains
+_LONG_STEP = 100.0  # times the largest latent
 _HOST_NUMBERS = 2**22  # held at once on the host
 _CANCELLED = 1e-4  # rounding swamps a curvature that has cancelled to this share of itself
 
@@ -57,14 +58,48 @@ def sparse_precision(joint: Joint, theta: Array, z: Array, weights: Array) -> Ar
     return (jax.lax.map(at, points) if xp is not np else np.array([*map(at, points)])).mean(0)
 
 
-def passes_for_precision(structure: Structure) -> int:
+def _passes_by_term(structure: Structure) -> float:
+    count = len(structure.components)
+    return count * (count + 3) / 2 or np.inf
+
+
+def passes_for_precision(structure: Structure) -> float:
     """Over the data, by ``quadratic_precision``."""
-    return structure.packing.dim if structure.pattern is None else len(structure.pattern.directions)
+    if structure.pattern is None:
+        return structure.packing.dim
+    return min(len(structure.pattern.directions), _passes_by_term(structure))
 
 
 def quadratic_precision(joint: Joint, theta: Array, z: Array, weights: Array) -> Array:
-    """From the host, at one chain, of a log density that is quadratic in the latents."""
-    return measure(joint, theta, z, np.zeros((0, 0)), weights).precision
+    """From the host, at one chain, of a log density that is quadratic in the latents.
+
+    Crossed effects need a colour for each level of a factor, but only a few differences of each
+    term's own slopes. Those are exact here, and the longer the step the less the rounding.
+    """
+    structure, pattern = joint.structure, joint.structure.pattern
+    if pattern is None or len(pattern.directions) <= _passes_by_term(structure):
+        return measure(joint, theta, z, np.zeros((0, 0)), weights).precision
+    count, step = len(structure.components), _LONG_STEP * max(1.0, abs(z).max())
+    along = np.zeros((count + 1, z.size))
+    for k, part in enumerate(structure.components):
+        along[k, part.slots] = 1.0
+    rows = [(i, j) for j in range(count + 1) for i in range(min(j + 1, count))]
+    dz, moves = (along[list(x)].reshape(-1, *z.shape[1:]) for x in zip(*rows, strict=True))
+    at, dz = joint.packing.unpack(z + step * moves), joint.packing.unpack(dz)
+    slopes, found = (
+        joint.programs.tangents(theta, at, dz, len(rows))[1],
+        np.zeros(len(pattern.rows)),
+    )
+    for pair, places in structure.entries:
+        moved, still = (
+            slopes[pair.site][rows.index((pair.first, j))] for j in (pair.second, count)
+        )
+        change = (still - moved).ravel()[pair.terms] / step
+        found += sum(np.bincount(x, change, len(found) + 1)[:-1] for x in places)
+    found /= weights[pattern.rows // z.shape[2]]
+    if joint.spare is not None:
+        found[(pattern.rows == pattern.columns) & joint.spare.ravel()[pattern.rows]] = 1.0
+    return found
 
 
 def measure(

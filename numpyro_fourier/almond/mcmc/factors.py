@@ -1,4 +1,4 @@
-"""L D L' of a sparse precision, by SuperLU, applied to many vectors at once on the host."""
+"""L D L' of a sparse precision, applied to many vectors at once on the host."""
 
 import functools
 import hashlib
@@ -8,8 +8,9 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import splu
 
-from numpyro_fourier.almond.model.sparsity import Pattern
+from numpyro_fourier.almond.model.sparsity import MAX_DENSE, Pattern
 
+_MOST_BORDER = 2**25  # entries of a dense block of the inverse
 _KEPT_FACTORS = 3  # a step uses the last factor and the new one
 _SMALL_CORNER, _FULL_CORNER = 48, 0.1  # the rows, or the share of entries, of a dense last block
 
@@ -29,6 +30,8 @@ class _Matrix:
 
 
 class Factor:
+    """By SuperLU."""
+
     def __init__(self, lu: Any, pivots: np.ndarray) -> None:
         self._lu, self.pivots = lu, pivots
 
@@ -75,13 +78,70 @@ class Factor:
         return x + self._lower @ x
 
 
+class Bordered:
+    """A diagonal block, and a dense Cholesky factor of its Schur complement."""
+
+    def __init__(self, permuted: sparse.csc_array, first: int, entries: tuple) -> None:
+        self._entries = entries
+        self._diagonal, border = permuted.diagonal()[:first], permuted[first:, :first]
+        self._lower = sparse.csr_array(border / self._diagonal)
+        corner = permuted[first:, first:].toarray() - (self._lower @ border.T).toarray()
+        self._corner = linalg.cholesky(corner, lower=True, check_finite=False)
+        self.pivots = np.r_[self._diagonal, self._corner.diagonal() ** 2]
+
+    def solve(self, x: np.ndarray) -> np.ndarray:
+        head, tail = np.split(x, [len(self._diagonal)])
+        tail = linalg.cho_solve((self._corner, True), tail - self._lower @ head, check_finite=False)
+        return np.vstack([head / self._diagonal[:, None] - self._lower.T @ tail, tail])
+
+    def root(self, x: np.ndarray) -> np.ndarray:
+        head, tail = np.split(x, [len(self._diagonal)])
+        head = head * np.sqrt(self._diagonal)[:, None]
+        return np.vstack([head, self._lower @ head + self._corner @ tail])
+
+    @functools.cached_property
+    def inverse(self) -> np.ndarray:
+        """Its entries where the matrix has them, by Takahashi's equations."""
+        rows, columns = self._entries
+        first, (low, high) = len(self._diagonal), np.sort([rows, columns], axis=0)
+        corner = linalg.lapack.dpotri(self._corner, lower=1)[0]
+        corner += np.tril(corner, -1).T
+        upper = sparse.csr_array(self._lower.T)
+        border, found = -(upper @ corner), np.empty(len(rows))
+        diagonal = 1 / self._diagonal - (upper * border).sum(1)
+        head, tail = high < first, low >= first
+        found[head], found[tail] = (
+            diagonal[low[head]],
+            corner[low[tail] - first, high[tail] - first],
+        )
+        found[~head & ~tail] = border[low[~head & ~tail], high[~head & ~tail] - first]
+        return found
+
+
+def _diagonal_block(permuted: sparse.csc_array) -> int:
+    """The size of the leading one, if eliminating it leaves a small or a dense corner, or else 0."""
+    permuted.sort_indices()
+    size = permuted.shape[0]
+    first = int(np.argmax(np.r_[permuted.indices[permuted.indptr[:-1]] < np.arange(size), True]))
+    fill, left = np.sum(np.diff(permuted.indptr)[:first].astype(float) ** 2), size - first
+    dense = left <= _SMALL_CORNER or (left <= MAX_DENSE and fill > _FULL_CORNER * left**2)
+    return first if left and dense and first * left <= _MOST_BORDER else 0
+
+
 @functools.lru_cache(_KEPT_FACTORS)
-def _factorise(matrix: _Matrix) -> Factor | None:
+def _factorise(matrix: _Matrix) -> Factor | Bordered | None:
     rows, columns, _, _, order = matrix.pattern
     place = np.argsort(order)
-    permuted = sparse.csc_array((matrix.values, (place[rows], place[columns])))
+    entries = place[rows], place[columns]
+    permuted = sparse.csc_array((matrix.values, entries))
     if not np.isfinite(matrix.values).all():
         return None
+    if first := _diagonal_block(permuted):
+        try:
+            found = Bordered(permuted, first, entries)
+        except linalg.LinAlgError:
+            return None
+        return found if (found.pivots > 0).all() else None
     try:
         lu = splu(permuted, "NATURAL", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
     except RuntimeError:  # an exact zero among the pivots
@@ -90,7 +150,7 @@ def _factorise(matrix: _Matrix) -> Factor | None:
     return Factor(lu, pivots) if unmoved and (pivots > 0).all() else None
 
 
-def factorise(pattern: Pattern, values: np.ndarray) -> Factor | None:
+def factorise(pattern: Pattern, values: np.ndarray) -> Factor | Bordered | None:
     """None if the matrix is not positive definite."""
     return _factorise(_Matrix(pattern, values))
 

@@ -27,7 +27,7 @@ _MAX_BLOCK_DIM, _MAX_BLOCK_NUMBERS = 1024, 2**25  # beyond these, matrices would
 _UNROLLED_DIM = 8  # up to here, many tiny matrix products are far slower than a sum of columns
 _MAX_TRACED = 512  # latents, up to which a dense factor costs less than calling the host
 _RIDGES = (0.0, 1e-6, 1e-4, 0.003, 0.03, 0.1, 0.3, 1.0, 4.0, 30.0)  # shares of the diagonal
-_TRACE_STEP = 1e-6  # the most by which a finite difference changes any eigenvalue
+_TRACE_STEP = 1e-4  # the most by which a finite difference changes any eigenvalue
 
 
 def has_matrix(structure: Structure) -> bool:
@@ -134,10 +134,16 @@ class Sparse(NamedTuple):
             found[self.pattern.order] = np.log(factor.pivots)
         return found.reshape(self.num_units, -1).sum(1)
 
+    def _by_unit(self, entries: np.ndarray) -> np.ndarray:
+        dim = len(self.pattern.order) // self.num_units
+        return np.bincount(self.pattern.rows // dim, entries, self.num_units)
+
     def trace_of_solve(self, matrix: np.ndarray) -> np.ndarray:
         """The slope of ``log_det`` along ``matrix``, since the inverse would be dense."""
         if not matrix.any():
             return np.zeros(self.num_units)
+        if isinstance(factor := factors.factorise(self.pattern, self.values), factors.Bordered):
+            return self._by_unit(factor.inverse * matrix)
         # Short beside every eigenvalue that the matrix can change, and far above rounding.
         probe = np.random.default_rng(0).standard_normal(
             (self.num_units, len(self.pattern.order) // self.num_units)
@@ -145,8 +151,8 @@ class Sparse(NamedTuple):
         for _ in range(2):
             probe = self.solve(times(self.pattern, matrix, probe / np.linalg.norm(probe)))
         step = _TRACE_STEP / np.linalg.norm(probe)
-        before = self.log_det()
-        return (self._replace(values=self.values + step * matrix).log_det() - before) / step
+        above, below = (self._replace(values=self.values + x * matrix) for x in (step, -step))
+        return (above.log_det() - below.log_det()) / (2 * step)
 
 
 class Dense(NamedTuple):

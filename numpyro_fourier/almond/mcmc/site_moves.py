@@ -6,8 +6,8 @@ from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.backend import Array, Count, Key, namespace, select, subkey
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc.kernels import metropolis
+from numpyro_fourier.almond.model.crossed import Nodes
 from numpyro_fourier.almond.model.sites import Params
-from numpyro_fourier.almond.model.structure import Nodes
 
 _TRIES = 2  # which share the work of one start
 

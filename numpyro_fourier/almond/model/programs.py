@@ -44,6 +44,7 @@ _LARGE_ROW = 2**18
 _VECTOR_SIZE = 2**21
 # Numbers in a block of a quadrature's nodes, which share all that reads the params alone.
 _NODES_SIZE, _MOST_NODES = 2**17, 32
+_SERIES = 16  # times as long as other terms that a Fourier density takes
 
 
 class Values(NamedTuple):
@@ -175,12 +176,15 @@ class Programs:
 
     @property
     def _nodes_at_once(self) -> int:
-        return 2 ** int(np.clip(np.log2(_NODES_SIZE / self.sites.size), 0, np.log2(_MOST_NODES)))
+        size = self.sites.size * (_SERIES if any(s.series for s in self.sites.samples) else 1)
+        return 2 ** int(np.clip(np.log2(_NODES_SIZE / size), 0, np.log2(_MOST_NODES)))
 
     def prepare_nodes(self, packing: Packing) -> None:
         """Start compiling ``at_nodes`` and ``weighted_score``."""
         z = np.zeros((self._nodes_at_once, packing.num_units, packing.dim))
-        inputs = jax.tree.map(to_model, (packing, np.zeros(self.space.size), z, z[..., 0]))
+        inputs = jax.tree.map(
+            to_model, (packing, np.zeros(self.space.size), z, z[..., 0], z[:, 0, 0])
+        )
         self.compiled(_at_nodes, *inputs[:3])
         self.compiled(_weighted_scores, *inputs)
 
@@ -192,8 +196,9 @@ class Programs:
         """From the host: the score, where each unit weighs the rows of ``z`` in its own way."""
         if spare := -len(z) % self._nodes_at_once:
             z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
+        once = np.eye(1, len(z))[0]  # the terms in no unit are the same in every row
         options = {"shared": (packing, theta), "width": self._nodes_at_once}
-        return self.run(_weighted_scores, z, weights, **options).sum(0)
+        return self.run(_weighted_scores, z, weights, once, **options).sum(0)
 
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
@@ -309,12 +314,11 @@ def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tu
 
 
 def _weighted_scores(
-    programs: Programs, packing: Packing, theta: Array, z: Array, weights: Array
+    programs: Programs, packing: Packing, theta: Array, z: Array, weights: Array, once: Array
 ) -> Array:
     def total(theta: Array) -> tuple[Array, None]:
         units, rest = _at_nodes(programs, packing, theta, z)
-        # The rest is the same in every row, and any one unit's weights sum to 1.
-        return (weights * units).sum() + weights[:, 0] @ rest, None
+        return (weights * units).sum() + once @ rest, None
 
     return programs.gradient(total, theta)[0][0][None]
 

@@ -96,15 +96,28 @@ def _narrowed(responses: Callable, left: np.ndarray, count: int, rng: np.random.
     return found.multiply(found.T)
 
 
+def known_pattern(rows: np.ndarray, columns: np.ndarray, size: int, largest: np.ndarray) -> Pattern:
+    """With these entries and their mirror images. No entry joins two of the ``largest`` set."""
+    index = np.arange(size)
+    found = _matrix(np.r_[rows, columns, index], np.r_[columns, rows, index], size)
+    if found.nnz > _MAX_ENTRIES:
+        raise TooDense
+    rest = np.setdiff1d(index, largest)
+    fill = np.sum(np.diff(found.indptr)[largest].astype(float) ** 2)
+    # Where eliminating that set fills in the rest, no other order saves much.
+    dense = len(rest) <= MAX_DENSE and _DENSE_ENOUGH * len(rest) ** 2 < fill < _MAX_WORK
+    return _prepared(found, np.r_[largest, rest] if dense else None)
+
+
 def diagonal_pattern(size: int) -> Pattern:
     """The stand-in past the limits. It has no directions, so squared slopes fill it in."""
     index = np.arange(size)
     return Pattern(index, index, np.zeros((0, size), bool), np.zeros(0, int), index)
 
 
-def _prepared(matrix: sparse.csr_array) -> Pattern:
+def _prepared(matrix: sparse.csr_array, order: np.ndarray | None = None) -> Pattern:
     matrix.sort_indices()
-    size, order = matrix.shape[0], _elimination_order(matrix)
+    size, order = matrix.shape[0], _elimination_order(matrix) if order is None else order
     rows, columns = matrix.nonzero()
     # An entry is read from the less crowded of its two rows, where the other has a colour alone.
     rank = np.argsort(np.argsort(np.diff(matrix.indptr), kind="stable"))

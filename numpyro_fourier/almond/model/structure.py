@@ -1,17 +1,24 @@
 """All that is found out about a model on its data: its units, their Hessians, and any jumps."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import jax
 import numpy as np
 
 from numpyro_fourier.almond.backend import Array, epsilon
 from numpyro_fourier.almond.model import checks
+from numpyro_fourier.almond.model.crossed import Component, Nodes, Pair, components, pairs
 from numpyro_fourier.almond.model.packing import NONE, Packing, assign_slots, axis_index
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.sites import Params, Refused
-from numpyro_fourier.almond.model.sparsity import Pattern, TooDense, diagonal_pattern, find_pattern
+from numpyro_fourier.almond.model.sparsity import (
+    Pattern,
+    TooDense,
+    diagonal_pattern,
+    find_pattern,
+    known_pattern,
+)
 from numpyro_fourier.almond.model.units import Units, find_units, find_unread
 
 SMALL_UNIT = 24  # dimensions up to which a unit has a dense matrix, and its draws can estimate it
@@ -19,14 +26,6 @@ BLIND_DIM = 10  # dimensions above which no proposal that ignores the slope is a
 _MAX_PADDING = 8  # slots for each latent, beyond which all units are packed as one
 _LEAST_JUMP = 0.05  # nats; a smaller one biases nothing that is reported
 _HALVINGS = 16
-
-
-class Nodes(NamedTuple):
-    """Groups of one site's elements that are independent, given all the other latents."""
-
-    slots: Array  # (units, dim): each slot's node, or the number of nodes if it has none
-    terms: Params  # the node that each term reads, likewise
-    units: Array  # each node's unit
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +36,26 @@ class Structure:
     hidden: Params  # as in `Programs`
     pattern: Pattern | None = None  # of the Hessian, for large units
     nodes: tuple[Nodes, ...] = ()  # within large units
+
+    @cached_property
+    def components(self) -> list[Component]:
+        """On the host, if every latent is in a node, and their pairs are few."""
+        found = components(self.nodes) if len(self.nodes) == len(self.packing.placements) else []
+        return found if len(found) <= BLIND_DIM else []
+
+    @cached_property
+    def entries(self) -> list[tuple[Pair, np.ndarray]]:
+        """Each pair with its places in the pattern, on both sides of the diagonal."""
+        assert self.pattern is not None
+        size = np.int64(len(self.pattern.order))
+        keys, found = self.pattern.rows * size + self.pattern.columns, []
+        for pair in pairs(self.components):
+            wanted = np.array([pair.rows * size + pair.columns, pair.columns * size + pair.rows])
+            places = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+            # A pattern that was probed leaves out the entries that are zero.
+            places = np.where(keys[places] == wanted, places, len(keys))
+            found.append((pair, places[: 1 + (pair.first != pair.second)]))
+        return found
 
     @property
     def hubs(self) -> list[Array]:
@@ -92,7 +111,8 @@ def find_structure(probe: Probe) -> Structure:
     smooth = _is_smooth(probe, packing)
     if packing.dim <= SMALL_UNIT or probe.sites.batching:
         return Structure(packing, smooth, hidden)
-    return Structure(packing, smooth, hidden, _pattern(probe, packing), _nodes(packing, units))
+    found = Structure(packing, smooth, hidden, None, _nodes(packing, units))
+    return replace(found, pattern=_pattern(probe, found))
 
 
 def _tied_to_rows(probe: Probe, units: Units) -> Params:
@@ -112,7 +132,8 @@ def _tied_to_rows(probe: Probe, units: Units) -> Params:
     return rows
 
 
-def _pattern(probe: Probe, packing: Packing) -> Pattern:
+def _pattern(probe: Probe, structure: Structure) -> Pattern:
+    packing = structure.packing
     shape = (packing.num_units, packing.dim)
     site_of = np.zeros(shape[0] * shape[1], int)
     for k, slots in enumerate(packing.all_slots().values()):
@@ -126,6 +147,13 @@ def _pattern(probe: Probe, packing: Packing) -> Pattern:
         return packing.pack(found, np.zeros_like(dz)).reshape(len(dz), -1)
 
     try:
+        if parts := structure.components:
+            rows, columns = (
+                np.concatenate(x) for x in zip(*(x[-2:] for x in pairs(parts)), strict=True)
+            )
+            return known_pattern(
+                rows, columns, len(site_of), max((x.slots for x in parts), key=len)
+            )
         return find_pattern(products, site_of)
     except TooDense:
         return diagonal_pattern(len(site_of))

@@ -12,13 +12,15 @@ from numpyro_fourier.almond.marginal import choice
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import Marginal
+from numpyro_fourier.almond.marginal.quadrature import Quadrature
+from numpyro_fourier.almond.marginal.tables import tabulated
 from numpyro_fourier.almond.mcmc import draws
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
-from numpyro_fourier.almond.optim import quasi_newton
+from numpyro_fourier.almond.optim import quasi_newton, tolerances
 from numpyro_fourier.almond.optim.analysis import directions_of, is_projected
 from numpyro_fourier.almond.optim.loop import Course
 from numpyro_fourier.almond.optim.quasi_newton import Curvature
@@ -86,12 +88,22 @@ class Approach:
             return self.by_chains()
         if self.nuisance.any() and not state.average[self.nuisance].any():
             # A series would otherwise do its base's work, and end at a poor local maximum.
-            directions = directions_of(found, state.free & ~self.nuisance, self.rng)
-            for ascent in quasi_newton.climb(found, directions, self.rng):
-                if not self.steps_left:
-                    break
-                self.record(found := ascent.marginal)
+            found = self.unchecked(found, state.free & ~self.nuisance)
+        if type(found) is Quadrature and any(site.series for site in joint.sites.samples):
+            later = tabulated(found.finer, state.free)
+            found = later if later is not found.finer else found
         return self.by_climbing(found)
+
+    def unchecked(
+        self, marginal: Computed, free: np.ndarray, curvature: Curvature | None = None
+    ) -> Computed:
+        """Climb to a maximum that is only a stage on the way."""
+        directions, least = directions_of(marginal, free, self.rng), tolerances.STAGE_GAIN
+        for ascent in quasi_newton.climb(marginal, directions, self.rng, curvature, least):
+            if not self.steps_left:
+                break
+            self.record(marginal := ascent.marginal)
+        return marginal
 
     def by_climbing(self, marginal: Computed, curvature: Curvature | None = None) -> Marginal:
         directions = directions_of(marginal, self.course.state.free, self.rng)

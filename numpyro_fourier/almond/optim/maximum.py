@@ -99,6 +99,8 @@ class _Maximiser:
         if going and (changed := self.smoothing.retuned(choosing)):
             self.approach.set_strengths(changed.marginal.joint.programs.strengths)
             return Search(changed, goal, True, rounds, setbacks)
+        if not analysis and before and before.retuned and isinstance(marginal, Computed):
+            marginal = self.approach.by_climbing(marginal, _curvature(choosing))
         analysis = analysis or analyse(marginal, free, self.rng, goal)
         tolerable += not analysis.is_beyond(tolerances.TOLERABLE)
         return Search(analysis, goal, False, rounds, setbacks, tolerable)
@@ -109,7 +111,10 @@ class _Maximiser:
             goal = goal._replace(effort=2 * goal.effort)
         marginal: Marginal | None = None
         if approach.newton and isinstance(start := analysis.marginal, Computed):
-            marginal = approach.by_climbing(start, _curvature(analysis))
+            if search.retuned:
+                marginal = approach.unchecked(start, self.course.state.free, _curvature(analysis))
+            else:
+                marginal = approach.by_climbing(start, _curvature(analysis))
             failed = not search.retuned and (marginal.theta == start.theta).all()
         else:
             marginal = newton_step(analysis, self.rng) if approach.newton else None

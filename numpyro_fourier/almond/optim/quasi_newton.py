@@ -96,9 +96,9 @@ def _slope(state: Ascent, directions: Directions) -> np.ndarray:
     return state.marginal.gradient @ directions.basis @ state.curvature.axes
 
 
-def _is_finished(state: Ascent, directions: Directions) -> bool:
+def _is_finished(state: Ascent, directions: Directions, least: float) -> bool:
     gradient = _slope(state, directions)
-    least = tolerances.NO_GAIN if state.marginal.cost < CHEAP else tolerances.LITTLE_GAIN
+    least = least or (tolerances.NO_GAIN if state.marginal.cost < CHEAP else tolerances.LITTLE_GAIN)
     gain = gradient @ np.linalg.solve(state.curvature.matrix, gradient) / 2
     return not least < gain < np.inf or state.idle >= _IDLE
 
@@ -138,15 +138,19 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
 
 
 def climb(
-    marginal: Computed, directions: Directions, rng: Rng, curvature: Curvature | None = None
+    marginal: Computed,
+    directions: Directions,
+    rng: Rng,
+    curvature: Curvature | None = None,
+    least: float = 0.0,
 ) -> Iterator[Ascent]:
-    """The state after each step, until none gains."""
+    """The state after each step, until none is worth taking or promises the ``least`` gain."""
     if not directions.basis.size or not np.isfinite(marginal.gradient).all():
         return
     state = Ascent(marginal, curvature or measured(marginal, directions), fresh=not curvature)
     yield state
     for _ in range(_MOST_STEPS + 5 * directions.basis.shape[1]):
-        if _is_finished(state, directions):
+        if _is_finished(state, directions, least):
             return
         yield (state := _step(state, directions, rng))
 

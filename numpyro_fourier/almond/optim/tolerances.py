@@ -30,6 +30,7 @@ SETTLED_BY_AVERAGING = Distance(0.07, 0.5)
 
 # Nats that a quasi-Newton step promises when it is not worth taking, if it is cheap and if not.
 NO_GAIN, LITTLE_GAIN = 1e-7, 1e-4
+STAGE_GAIN = 1e-3  # likewise, on the way to a maximum that only leads to another
 SAFE_GAIN = 0.05  # nats promised by a step that is too short to need a check
 
 # The error in standard errors from which they may be 2% off, and are called rough.

@@ -24,7 +24,7 @@ from numpyro_fourier.almond.optim.boundaries import check_boundaries
 from numpyro_fourier.almond.optim.maximum import Maximum
 from numpyro_fourier.almond.optim.tolerances import PRECISE
 from numpyro_fourier.almond.results import datasets
-from numpyro_fourier.almond.results.estimates import Entries, as_params, entries_of
+from numpyro_fourier.almond.results.estimates import as_params, entries_of
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.summary import Summary, entry_covariance, summarise
 from numpyro_fourier.almond.state import resume, sharding, start
@@ -40,6 +40,13 @@ def warn(*messages: str | None) -> None:
     level = next(k for k, frame in enumerate(frames, 1) if not frame.filename.startswith(_PACKAGE))
     for message in filter(None, messages):
         warnings.warn(message, ConvergenceWarning, stacklevel=level)
+
+
+def started(
+    joint: Joint, theta: np.ndarray, count: int, rng: Rng, given: Params | None = None
+) -> Chains:
+    z = positions.start_chains(joint, theta, rng, num_chains(joint, count), given)
+    return draws.started(joint, theta, z, rng)
 
 
 def chains_at(
@@ -64,8 +71,7 @@ def chains_at(
         state = resume.to_host(init_state)
         given = state.structure.packing.unpack(state.position)
     count = count or start.default_chains(joint, theta, precise)
-    z = positions.start_chains(joint, theta, rng, num_chains(joint, count), given)
-    chains, mixing = draws.mixed(draws.started(joint, theta, z, rng), rng)
+    chains, mixing = draws.mixed(started(joint, theta, count, rng, given), rng)
     return (chains if precise else chains.copies(count)), mixing
 
 
@@ -99,18 +105,6 @@ def covariance(analysis: Analysis, robust: bool) -> np.ndarray:
     return found @ squares @ found
 
 
-def judged(
-    maximum: Maximum,
-    entries: Entries,
-    covariance: np.ndarray,
-    state: ALMONDState,
-    faults: list[str],
-) -> Summary:
-    found, messages = summarise(maximum, entries, covariance, state, faults)
-    warn(*messages)
-    return found
-
-
 def standard_errors(marginal: Marginal, effort: float, rng: Rng) -> Params:
     free = np.ones(len(marginal.theta), bool)
     analysis = analyse(marginal, free, rng, PRECISE._replace(effort=effort))
@@ -139,4 +133,6 @@ def summary(chains: Chains, mixing: Mixing, state: ALMONDState, effort: float, r
         )
     entries = entries_of(analysis, chains.theta, _NO_LABELS)
     maximum = Maximum(found, here, chains, mixing)
-    return judged(maximum, entries, found.analysis.solution.covariance, state, faults)
+    table, messages = summarise(maximum, entries, found.analysis.solution.covariance, state, faults)
+    warn(*messages)
+    return table

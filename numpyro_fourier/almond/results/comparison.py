@@ -10,10 +10,11 @@ from scipy import special
 
 from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.model import checks
-from numpyro_fourier.almond.model.arguments import whole
+from numpyro_fourier.almond.model.arguments import same_data, whole
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.results import refits, values
+from numpyro_fourier.almond.results.assessment import warn
 from numpyro_fourier.almond.results.fitted import ALMONDFit
 
 _DEFAULT_REPLICATES = 99
@@ -102,11 +103,32 @@ def _are_reordered_alike(*fits: ALMONDFit) -> bool:
     return np.array_equal(one, other, equal_nan=True)
 
 
+def _check_restrictions(fits: Mapping[str, ALMONDFit]) -> None:
+    """A restricted likelihood is that of the data's residuals from its own fixed effects."""
+    (first, one), *others = fits.items()
+    for name, other in others:
+        sizes = [sum(np.size(x.params[n]) for n in x.summary.integrated_out) for x in (one, other)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"'{first}' and '{name}' integrate out different params, as a fit by REML and one "
+                "by maximum likelihood do, so their likelihoods cannot be compared. Fit both "
+                "without integrate_out."
+            )
+        alike = one.summary.integrated_out == other.summary.integrated_out
+        fingerprints = (x.result.state.fingerprint for x in (one, other))
+        if sizes[0] and not (alike and same_data(*fingerprints)):
+            warn(
+                f"'{first}' and '{name}' are fits by REML to different arguments. They can be "
+                "compared only if their fixed effects have the same design matrix."
+            )
+
+
 def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:
     """The number of observations, after checking that all the fits have the same ones."""
     for name, fit in fits.items():
         if not isinstance(fit, ALMONDFit):
             raise TypeError(f"'{name}' is a {type(fit).__name__}. Pass what ALMOND.fit returns.")
+    _check_restrictions(fits)
     (first, expected), *others = ((name, _observations(fit)) for name, fit in fits.items())
     for name, found in others:
         same = np.array_equal(found[0], expected[0]) and np.allclose(found[1], expected[1])

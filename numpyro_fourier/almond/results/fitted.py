@@ -12,6 +12,8 @@ import numpy as np
 from scipy import special
 
 from numpyro_fourier.almond import backend
+from numpyro_fourier.almond.marginal.protocol import Value
+from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.arguments import bind, whole
 from numpyro_fourier.almond.model.compilation import to_model
 from numpyro_fourier.almond.model.description import describe, initial
@@ -24,6 +26,7 @@ from numpyro_fourier.almond.results import assessment, datasets, densities, refi
 from numpyro_fourier.almond.results.estimates import entries_of, intervals, normal_quantile
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.profile import profile_end
+from numpyro_fourier.almond.results.summary import summarise
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ConvergenceWarning
 from numpyro_fourier.columns import as_numpy
 
@@ -69,13 +72,16 @@ class ALMONDFit:
         settings: Settings,
         robust: bool,
         labels: Labels,
+        quiet: bool = False,
     ) -> None:
+        self._maximum = maximum
         self._here, self._analysis = maximum.here, maximum.findings.analysis
         self._chains, self._programs = maximum.chains, maximum.chains.joint.programs
         self._entries = entries_of(self._analysis, self._chains.theta, labels)
         self._covariance = assessment.covariance(self._analysis, robust)
         self._settings, self._labels, self._double = settings, labels, backend.is_double()
-        self.summary = assessment.judged(maximum, self._entries, self._covariance, result.state, [])
+        self.summary, messages = summarise(maximum, self._entries, self._covariance, result.state)
+        assessment.warn(*messages * (not quiet))
         self.result, self.params, self.converged = result, result.params, self.summary.converged
 
     def __repr__(self) -> str:
@@ -209,7 +215,7 @@ class ALMONDFit:
         return tuple(map(float, found[::-1] if found[0] > found[1] else found))  # type: ignore[return-value]
 
     @functools.cached_property
-    def _carrier(self) -> sampling.Carrier:
+    def _carrier(self) -> Any:
         rng = np.random.default_rng(self.result.state.key)
         return sampling.carrier(self._analysis, self._chains, rng)
 
@@ -220,7 +226,9 @@ class ALMONDFit:
         rng, start = backend.generator(rng_key), self._chains.copies(chains)
         source = sampling.conditional(start, rng)
         if uncertain:
-            source = sampling.joint_draws(self._carrier, start, self._root(), rng)
+            source = sampling.joint_draws(
+                self._carrier, self._analysis.directions.basis, start, self._root(), rng
+            )
         groups, theta, mixing = values.collect(
             start, source, count, rng, everything, with_params=True
         )
@@ -310,9 +318,14 @@ class ALMONDFit:
         rows = [
             refit(data, rng) for data in refits.simulations(self._chains, count, rng, progress_bar)
         ]
-        theta = np.array([x.marginal.theta if x else self._chains.theta + np.nan for x in rows])
+        theta = np.array(
+            [self._theta_of(x, rng) if x else self._chains.theta + np.nan for x in rows]
+        )
         refits.warn_of_failures(rows.count(None), count, "Their rows are NaN.")
         return self._programs.space.params(theta)
+
+    def _theta_of(self, found: Value, rng: Rng) -> np.ndarray:
+        return found.marginal.theta
 
     def _refit(self) -> refits.Refit:
         return refits.Refit(self._analysis, self._chains, self.result.state, self._settings)

@@ -8,8 +8,7 @@ import numpy as np
 
 from numpyro_fourier.almond.marginal.langevin.information import transport_for
 from numpyro_fourier.almond.marginal.langevin.transport import Transport
-from numpyro_fourier.almond.marginal.quadrature import Quadrature
-from numpyro_fourier.almond.marginal.tables import Table, tabulate
+from numpyro_fourier.almond.marginal.tables import Tabulated
 from numpyro_fourier.almond.mcmc.chains import sweep
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, swept
 from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, split_hmc
@@ -66,7 +65,7 @@ def _corrected(
     return moving.carried(x, old.position), rate
 
 
-def _by_quadrature(chains: Chains, table: Table, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+def _by_quadrature(chains: Chains, table: Tabulated, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
     """Independent draws from the nodes, which a few moves then spread between its points."""
     joint, tuning, kernel = chains.joint, chains.tuning, MALA(prior_proposals=False)
     at_once = -(-_RESAMPLED // len(chains.position))
@@ -79,30 +78,28 @@ def _by_quadrature(chains: Chains, table: Table, root: np.ndarray, rng: Rng) -> 
         yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))
 
 
-class Carrier(NamedTuple):
-    """How to draw the latents at params other than the estimates. None if no param is free."""
-
-    basis: np.ndarray
-    means: Table | Transport | None
-
-
-def carrier(analysis: Analysis, chains: Chains, rng: Rng) -> Carrier:
-    marginal, (basis, _, projected), found = analysis.marginal, analysis.directions, None
-    if not (basis.size and chains.position.size):
-        return Carrier(basis, None)
-    if isinstance(marginal, Quadrature) and analysis.penalties and not projected:
-        found = tabulate(marginal.finer, basis, analysis.information.scale)
-    found = found or analysis.information.moving
-    return Carrier(
-        basis, found or transport_for(chains, basis, analysis.directions.all_bounded, rng)
-    )
+def carrier(analysis: Analysis, chains: Chains, rng: Rng) -> Tabulated | Transport | None:
+    """How to draw the latents at params other than the estimates, if there are both."""
+    marginal, directions = analysis.marginal, analysis.directions
+    if not (directions.basis.size and chains.position.size):
+        return None
+    if isinstance(marginal, Tabulated):
+        return marginal
+    moving = analysis.information.moving
+    return moving or transport_for(chains, directions.basis, directions.all_bounded, rng)
 
 
-def joint_draws(carrier: Carrier, chains: Chains, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
+def joint_draws(
+    means: Tabulated | Transport | None,
+    basis: np.ndarray,
+    chains: Chains,
+    root: np.ndarray,
+    rng: Rng,
+) -> Iterator[Draw]:
     """The params from a normal with this root, and the latents from their posterior given those."""
-    if isinstance(carrier.means, Table):
-        return _by_quadrature(chains, carrier.means, carrier.basis @ root, rng)
-    return _by_transport(carrier.means, carrier.basis, chains, root, rng)
+    if isinstance(means, Tabulated):
+        return _by_quadrature(chains, means, basis @ root, rng)
+    return _by_transport(means, basis, chains, root, rng)
 
 
 def _by_transport(

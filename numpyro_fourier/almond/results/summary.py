@@ -1,6 +1,7 @@
 """The table that a statistician reads after a fit."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,8 @@ class Summary:
         messages: Why not, and why any standard error is missing.
         integration: How the latents were integrated out: "exact", "quadrature", "importance" or
             "langevin".
+        integrated_out: The params that had a flat prior. If any did, the log-likelihood is the
+            restricted one (REML).
     """
 
     names: list[str]
@@ -57,6 +60,7 @@ class Summary:
     messages: list[str]
     _flags: list[str]
     integration: str = "langevin"
+    integrated_out: tuple[str, ...] = ()
 
     @property
     def _method(self) -> str:
@@ -76,7 +80,8 @@ class Summary:
         for name, estimate, error, (low, high), flag in zip(*columns, strict=True):
             rest = f"{flag:>12}" if flag else f"{error:>12.4g}{low:>12.5g}{high:>12.5g}"
             lines.append(f"{name:<{width}}{estimate:>12.5g}{rest}")
-        lines += ["", f"log-likelihood {self.log_likelihood:.2f} ({self._method})"]
+        kind = "restricted " * bool(self.integrated_out)
+        lines += ["", f"{kind}log-likelihood {self.log_likelihood:.2f} ({self._method})"]
         if self.aic is not None:
             lines.append(f"AIC {self.aic:.1f} on {self.degrees_of_freedom:.3g} degrees of freedom")
         if self.integration == "langevin":
@@ -114,7 +119,7 @@ def summarise(
     entries: Entries,
     covariance: np.ndarray,
     state: ALMONDState,
-    faults: list[str],
+    more: Sequence[str] = (),
 ) -> tuple[Summary, list[str]]:
     """The summary, and those of its messages that deserve a warning."""
     found, here, _, mixing, stop = maximum
@@ -138,7 +143,7 @@ def summarise(
     visited = state.tuning.visits > 0
     acceptance = state.tuning.acceptance[visited] if visited.any() else [math.nan]
     rounding = verdict.rounding_error(here.marginal)
-    faults = verdict.faults(found, entries, state, rounding, stop is Stop.OUT_OF_STEPS) + faults
+    faults = verdict.faults(found, entries, state, rounding, stop is Stop.OUT_OF_STEPS) + [*more]
     faults += [mixing.complaint] if mixing.complaint else []
     caveats = verdict.caveats(found, entries) + ([here.complaint] if here.complaint else [])
     summary = Summary(

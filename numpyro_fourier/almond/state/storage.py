@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
+from numpyro_fourier.almond.model.crossed import Nodes
 from numpyro_fourier.almond.model.packing import INDEXED, Packing, Placement
 from numpyro_fourier.almond.model.sparsity import Pattern
-from numpyro_fourier.almond.model.structure import Nodes, Structure
+from numpyro_fourier.almond.model.structure import Structure
 from numpyro_fourier.almond.state import newton
 from numpyro_fourier.almond.state.state import ALMONDState, History, as_dtype
 

@@ -15,7 +15,7 @@ from numpyro_fourier.almond.marginal.langevin.importance import Integral, Propos
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, is_poorly_fitted
 from numpyro_fourier.almond.mcmc.preconditioners import diagonal_of
 from numpyro_fourier.almond.mcmc.site_moves import by_node, given_the_rest
-from numpyro_fourier.almond.model.structure import Nodes
+from numpyro_fourier.almond.model.crossed import Nodes
 
 _FEW = 48  # latents, beyond which a pilot cannot place a proposal well enough
 _PILOT_DRAWS, _PILOT_DRAWS_A_LATENT = 64, 8
