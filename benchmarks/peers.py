@@ -70,7 +70,7 @@ def rows(scale):
         "slopes": Row(
             f"{many:,} groups of 10 binary rows, correlated slopes",
             partial(large.slopes, many),
-            [binary("glmmTMB", "z", f"NA, NA, {corr}, NA, sqrt(diag(v$group))")],
+            [binary("glmmTMB", "z", f"NaN, NaN, {corr}, NaN, sqrt(diag(v$group))")],
         ),
         "items": Row(
             f"{many:,} people, 40 items, two-parameter logistic",
