@@ -69,10 +69,11 @@ class Frame:
 
 
 class Derivatives(NamedTuple):
-    """Gradients (size, points) of a base's cdf and log density, and a weighted sum of Hessians."""
+    """A base's cdf, gradients (size, points) of it and the log density, and a sum of Hessians."""
 
     cdf: np.ndarray
-    log_density: np.ndarray
+    of_cdf: np.ndarray
+    of_log_density: np.ndarray
     second: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -175,7 +176,7 @@ class Base:
         return np.where(u == support.high, max(last, -logit(_SLIVER)), t)
 
     def derivatives(self, t: np.ndarray, params: np.ndarray, of_cdf: bool = True) -> Derivatives:
-        """Derivatives of ``evaluate``. Without ``of_cdf``, those of the cdf may be left as zero.
+        """Derivatives of ``evaluate``. Without ``of_cdf``, the cdf's part may be left as zero.
 
         z solves F = warp(z) - y = 0 and is differentiated implicitly. At fixed z the warp is
         gentle enough for differences, however sharp an edge it makes at fixed t.
@@ -184,7 +185,7 @@ class Base:
         f_1, m_1, m_z1 = np.zeros((3, size, len(t)))
         f_2, m_2 = np.zeros((2, size, size, len(t)))
         if size == 0:
-            return Derivatives(f_1, m_1, lambda *_: np.zeros((0, 0)))
+            return Derivatives(self.cdf(t, params), f_1, m_1, lambda *_: np.zeros((0, 0)))
         y, z, _ = self._unwarp(t, params)
         f_1[0] = 1.0
         if size > 1:
@@ -215,7 +216,8 @@ class Base:
         log_1 = (slope - m_z) * z_1 - m_1
         log_2 = (bend - m_zz) * square + (slope - m_z) * z_2 - both_ways(m_z1, z_1) - m_2
         cdf_2 = density * (slope * square + z_2)
-        return Derivatives(density * z_1, log_1, lambda a, b: cdf_2 @ a + log_2 @ b)
+        cdf = SHAPES[self.shape].cdf(z)
+        return Derivatives(cdf, density * z_1, log_1, lambda a, b: cdf_2 @ a + log_2 @ b)
 
     @property
     def log_prior_odds(self) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Observations
-from numpyro_fourier.fits.optimum import Optimum, log_posterior, maximise
+from numpyro_fourier.fits.optimum import MIMICS_SERIES, Optimum, log_posterior, maximise
 from numpyro_fourier.fits.shapes import SHAPES
 
 # Each Newton step costs the square of this. Beyond it, the series is the cheaper description.
@@ -167,5 +167,7 @@ def fit_mixtures(
     )
     fits = grow_mixtures(data, single, points, weights, most)
     if fits and fits[0].log_evidence > max(fit.log_evidence for fit in plain) - 2 * _HOPELESS:
-        return fits[:2] + list(filter(None, [with_logistic_tails(data, fits[0].model)]))
+        # Among large mixtures the runner-up is nearly the same density, and a series costs much.
+        kept = 1 if fits[0].model.base.size > MIMICS_SERIES else 2
+        return fits[:kept] + list(filter(None, [with_logistic_tails(data, fits[0].model)]))
     return []

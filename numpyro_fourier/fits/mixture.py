@@ -26,7 +26,18 @@ _FARTHEST = 1e40
 
 def _exp(log: np.ndarray) -> np.ndarray:
     """The floor keeps out denormal numbers, which are a hundred times slower."""
-    return np.exp(np.maximum(log, -200.0)) * (log > -200.0)
+    result = np.maximum(log, -200.0)
+    np.exp(result, out=result)
+    result *= log > -200.0
+    return result
+
+
+def _gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted products of the rows. BLAS halves the work for a matrix and its transpose."""
+    if (weights < 0).any():
+        return (rows * weights) @ rows.T
+    scaled = rows * np.sqrt(weights)
+    return scaled @ scaled.T
 
 
 @dataclass(frozen=True)
@@ -68,8 +79,9 @@ class Mixture(Base):
         """z with a row for each component, and columns of scales and of weights."""
         _, sds, weights = self.components(params)[:, :, None]
         scales = sds / SHAPES[self.shape].sd
-        z = (t - self.frame.centre - self.frame.spread * params[: self.count, None]) / scales
-        return np.clip(z, -_FARTHEST, _FARTHEST), scales, weights
+        z = t - self.frame.centre - self.frame.spread * params[: self.count, None]
+        z /= scales
+        return np.clip(z, -_FARTHEST, _FARTHEST, out=z), scales, weights
 
     def cdf(self, t: np.ndarray, params: np.ndarray) -> np.ndarray:
         z, _, weights = self._standardise(t.ravel(), params)
@@ -77,12 +89,18 @@ class Mixture(Base):
 
     def log_density(self, t: np.ndarray, params: np.ndarray) -> np.ndarray:
         z, scales, weights = self._standardise(t.ravel(), params)
-        terms = SHAPES[self.shape].log_density(z) + np.log(weights / scales)
+        return self._log_density(z, weights / scales).reshape(t.shape)
+
+    def _log_density(self, z: np.ndarray, heights: np.ndarray) -> np.ndarray:
+        terms = SHAPES[self.shape].log_density(z) + np.log(heights)
         top = terms.max(axis=0)
-        return (top + np.log(_exp(terms - top).sum(axis=0))).reshape(t.shape)
+        terms -= top
+        return top + np.log(_exp(terms).sum(axis=0))
 
     def evaluate(self, t: np.ndarray, params: np.ndarray) -> Pair:
-        return self.cdf(t, params), self.log_density(t, params)
+        z, scales, weights = self._standardise(t.ravel(), params)
+        cdf = weights[:, 0] @ SHAPES[self.shape].cdf(z)
+        return cdf.reshape(t.shape), self._log_density(z, weights / scales).reshape(t.shape)
 
     def quantiles(self, q: np.ndarray, params: np.ndarray) -> np.ndarray:
         means, sds, _ = self.components(params)[:, :, None]
@@ -114,33 +132,37 @@ class Mixture(Base):
         own = np.concatenate([shares * by_loc, shares * by_scale, shares])
         log_1 = own.copy()
         log_1[2 * self.count :] -= weights
-        cdf_1 = np.zeros_like(own)
+        cdf, cdf_1 = np.zeros(len(t)), np.zeros(own.shape)
         if of_cdf:
             heights, cdfs = weights * _exp(log), shape.cdf(z)
-            cdf_1 = np.concatenate([-heights * rate, -heights * z, weights * (cdfs - w @ cdfs)])
+            cdf = w @ cdfs
+            cdf_1 = np.concatenate([-heights * rate, -heights * z, weights * (cdfs - cdf)])
 
         def second(cdf_weights: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
             # A component's density and cdf depend on its own three parameters alone.
-            loc_loc = (shares * (bend * rate**2 + by_loc**2)) @ log_weights
-            mixed = bend * z + slope
-            loc_scale = (shares * (rate * mixed + by_loc * by_scale)) @ log_weights
-            scale_scale = (shares * (z * mixed + by_scale**2)) @ log_weights
+            mixed = shares * (bend * z + slope)
+            moved, widened, _ = np.split(own, 3)
+            loc_loc = rate[:, 0] ** 2 * ((shares * bend) @ log_weights)
+            loc_loc += (moved * by_loc) @ log_weights
+            loc_scale = rate[:, 0] * (mixed @ log_weights) + (moved * by_scale) @ log_weights
+            scale_scale = (z * mixed) @ log_weights + (widened * by_scale) @ log_weights
             sums = own @ log_weights + (cdf_sums := cdf_1 @ cdf_weights)
             if of_cdf:
-                loc_loc -= (heights * rate * by_loc) @ cdf_weights
-                loc_scale -= (heights * rate * by_scale) @ cdf_weights
-                scale_scale -= (heights * z * by_scale) @ cdf_weights
+                moved, widened, _ = np.split(cdf_1, 3)
+                loc_loc += (moved * by_loc) @ cdf_weights
+                loc_scale += (moved * by_scale) @ cdf_weights
+                scale_scale += (widened * by_scale) @ cdf_weights
             loc, scale, logit = sums.reshape(3, -1)
             blocks = [[loc_loc, loc_scale, loc], [loc_scale, scale_scale, scale]]
             result = np.zeros((3, self.count, 3, self.count))
             result[:, k, :, k] = np.transpose([*blocks, [loc, scale, logit]], (2, 0, 1))
-            result = result.reshape(self.size, self.size) - (own * log_weights) @ own.T
+            result = result.reshape(self.size, self.size) - _gram(own, log_weights)
             # The rest comes from normalising the weights.
             padded = np.concatenate([np.zeros(2 * self.count), w])
             result -= np.outer(padded, cdf_sums) + np.outer(cdf_sums, padded)
             return result - log_weights.sum() * (np.diag(padded) - np.outer(padded, padded))
 
-        return Derivatives(cdf_1, log_1, second)
+        return Derivatives(cdf, cdf_1, log_1, second)
 
     @property
     def log_prior_odds(self) -> float:

@@ -7,9 +7,11 @@ series, and JAX's precision setting plays no part.
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial.polynomial import polyroots
 from scipy.special import expit, log_expit
 
+from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.fits.bases import Base
 
 _BLOCK = 16384
@@ -104,6 +106,14 @@ class Model:
         shared = log_density + log_expit(-self.log_odds).sum()
         return np.concatenate([shared, log_expit(self.log_odds)])
 
+    def to_numpyro(self, dtype: np.dtype) -> FourierBasis:
+        """The same density, of u, without the point mass."""
+        coefs = np.stack([self.series.real, self.series.imag], axis=-1).astype(dtype)
+        support = self.base.support
+        if support.kind == "circle":
+            return FourierBasis.on_circle(coefs, support.width, support.low)
+        return FourierBasis(coefs, self.base.to_numpyro(self.params))
+
 
 def _horner(coefs: np.ndarray, z: np.ndarray) -> np.ndarray:
     """NumPy's polyval, but in place, which is twice as fast."""
@@ -124,10 +134,14 @@ class Expansion:
     def __init__(self, model: Model, t: np.ndarray) -> None:
         self.model = model
         base, n = model.base, model.num_freqs
+        cdf, self.cdf_1, self.log_1, self.base_hessian = base.derivatives(t, model.params, n > 0)
         powers = np.empty((n + 1, len(t)), complex)
-        powers[0], z = 1.0, _phase(base.cdf(t, model.params)) if n else 1.0
-        for k in range(n):
-            np.multiply(powers[k], z, out=powers[k + 1])
+        powers[0], known = 1.0, 1
+        z = _phase(cdf) if n else 1.0
+        while known <= n:
+            more = min(known, n + 1 - known)
+            np.multiply(powers[:more], powers[known - 1] * z, out=powers[known : known + more])
+            known += more
         series = model.series
         self.norm = np.vdot(series, series).real
         # Each derivative in the cdf brings down this factor.
@@ -135,10 +149,9 @@ class Expansion:
         self.amplitude, slope, bend = (series * self.rates ** np.arange(3)[:, None]) @ powers
         self.amplitude[self.amplitude == 0] = 1e-150
         inverse = 1 / self.amplitude
-        self.ratios = powers * inverse
+        self.ratios = np.multiply(powers, inverse, out=powers)
         self.slope = slope * inverse
         self.bend = bend * inverse - self.slope**2
-        self.cdf_1, self.log_1, self.base_hessian = base.derivatives(t, model.params, n > 0)
         self.pairs = np.concatenate([model.coefs.real, model.coefs.imag])
 
     def scores(self) -> np.ndarray:
@@ -155,6 +168,13 @@ class Expansion:
             scores[-1, -1] += 1
         return scores
 
+    def gradient(self, weights: np.ndarray) -> np.ndarray:
+        """``scores() @ weights`` for a model with no point mass, without forming the scores."""
+        sums = self.ratios[1:] @ weights
+        by_coefs = np.concatenate([sums.real, -sums.imag]) - weights.sum() / self.norm * self.pairs
+        by_base = self.cdf_1 @ (2 * self.slope.real * weights) + self.log_1 @ weights
+        return np.concatenate([2 * by_coefs, by_base])
+
     def hessian(self, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the points' Hessians."""
         model, n = self.model, self.model.num_freqs
@@ -169,13 +189,21 @@ class Expansion:
         if n:
             # The entry for a_j and a_k depends on j + k alone, so 2N sums give all of them.
             sums = ratios @ (weights * self.ratios[[0, n]]).T
-            hankel = 2 * sums.T.ravel()[np.add.outer(np.arange(n), np.arange(n)) + 1]
-            block = np.block([[-hankel.real, hankel.imag], [hankel.imag, hankel.real]])
-            norm = np.eye(2 * n) - 2 / self.norm * np.outer(self.pairs, self.pairs)
-            hessian[: 2 * n, : 2 * n] = block - 2 * weights.sum() / self.norm * norm
+            hankel = sliding_window_view(2 * sums.T.ravel()[1:], n)
+            real, imag, block = slice(n), slice(n, 2 * n), hessian[: 2 * n, : 2 * n]
+            scale = 2 * weights.sum() / self.norm
+            np.outer(2 * scale / self.norm * self.pairs, self.pairs, out=block)
+            block[np.diag_indices(2 * n)] -= scale
+            block[real, real] -= hankel.real
+            block[real, imag] += hankel.imag
+            block[imag, real] += hankel.imag
+            block[imag, imag] += hankel.real
             moved = (weights * self.cdf_1).T
-            cross = self.rates[1:, None] * (ratios @ moved) - (ratios * self.slope) @ moved
-            hessian[: 2 * n, inner] = 2 * np.vstack([cross.real, -cross.imag])
+            cross = self.rates[1:, None] - self.slope
+            cross *= ratios
+            # A complex product would spend half its time on the zero imaginary part of `moved`.
+            hessian[real, inner] = np.ascontiguousarray(cross.real) @ moved * 2
+            hessian[imag, inner] = np.ascontiguousarray(cross.imag) @ moved * -2
             hessian[inner, : 2 * n] = hessian[: 2 * n, inner].T
             hessian[inner, inner] += 2 * (moved.T * self.bend.real) @ self.cdf_1.T
         return hessian

@@ -12,6 +12,9 @@ from numpyro_fourier.fits.model import Expansion, Model
 Derivatives = tuple[np.ndarray, np.ndarray]
 # Ratios of likelihoods stop at the exponential of this, so that they and their sums are finite.
 _MAX_LOG_RATIO = 600.0
+# A model with more parameters than this is differentiated at this many points at a time. Larger
+# arrays leave the cache and are mapped afresh at each step, which takes a third of the time.
+_MANY_PARAMS, _POINTS_PER_BLOCK = 48, 640
 
 
 class Observations(Protocol):
@@ -84,8 +87,15 @@ class Points:
         return self.weights @ model.log_density(self.nodes)
 
     def derivatives(self, model: Model) -> Derivatives:
-        expansion = Expansion(model, self.nodes)
-        return expansion.scores() @ self.weights, expansion.hessian(self.weights)
+        size = 2 * model.num_freqs + model.base.size
+        block = _POINTS_PER_BLOCK if size > _MANY_PARAMS else len(self.nodes)
+        gradient, hessian = np.zeros(size), np.zeros((size, size))
+        for start in range(0, len(self.nodes), block):
+            expansion = Expansion(model, self.nodes[start : start + block])
+            weights = self.weights[start : start + block]
+            gradient += expansion.gradient(weights)
+            hessian += expansion.hessian(weights)
+        return gradient, hessian
 
     def information(self, model: Model) -> np.ndarray:
         return self.weights.sum() * _expected_information(model)

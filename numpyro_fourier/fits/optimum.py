@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 from scipy.special import log_expit
 
 from numpyro_fourier.fits.model import Model
@@ -10,6 +11,14 @@ from numpyro_fourier.fits.observations import Observations
 
 # A uniform prior on the point mass's probability has this precision in the log odds.
 _LOG_ODDS_PRECISION = 3 / np.pi**2
+# Candidates are compared at optima that a further step would raise by fewer nats than this.
+TOLERANCE = 5e-3
+# A base with more parameters than this, a mixture of over eight, can mimic much of the series.
+# Newton's steps then creep along the curved ridge between them for hundreds of steps.
+MIMICS_SERIES = 24
+# Such a fit ends when two steps gain fewer nats than this for each parameter. A typical draw from
+# the posterior lies half a nat below the mode for each, so this is a tenth of the noise.
+_CREEP = 0.05
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,11 @@ class Optimum:
     log_evidence: float
     factor: np.ndarray
     converged: bool
+
+
+def has_long_ridge(model: Model) -> bool:
+    """Whether the base and the series trade off so freely that the optimum is found roughly."""
+    return model.num_freqs > 0 and model.base.size > MIMICS_SERIES
 
 
 def _coef_precision(model: Model, smoothness: float) -> np.ndarray:
@@ -59,10 +73,11 @@ def _newton_step(
 ) -> tuple[np.ndarray, float]:
     """Solve for a step, raising the damping until the system is positive definite."""
     while True:
-        system = curvature + np.diag(damping * metric)
+        system = np.array(curvature.T, order="F")  # symmetric, and LAPACK need not copy it again
+        system[np.diag_indices(len(metric))] += damping * metric
         try:
-            np.linalg.cholesky(system)
-            return np.linalg.solve(system, gradient), damping
+            factor = cho_factor(system, lower=True, overwrite_a=True, check_finite=False)
+            return cho_solve(factor, gradient, check_finite=False), damping
         except np.linalg.LinAlgError:
             damping = max(4 * damping, 1e-4)
 
@@ -72,22 +87,25 @@ def maximise(
     data: Observations,
     model: Model,
     smoothness: float,
-    tolerance: float = 5e-3,
+    tolerance: float = TOLERANCE,
     max_steps: int = 25,
+    creep: float = _CREEP,
 ) -> Optimum | None:
     """Run damped Newton steps from ``model``. None means that it cannot explain the data."""
     value = log_posterior(data, model, smoothness)
     if value == -np.inf:
         return None
     precision = nominal_precision(model, smoothness)
-    damping, converged = 0.0, False
+    damping, converged, last_gain = 0.0, False, np.inf
+    expanded = None
     for _ in range(max_steps):
-        gradient, hessian = data.derivatives(model)
-        _, prior_gradient, prior_curvature = log_prior(model, smoothness)
-        gradient, curvature = gradient + prior_gradient, np.diag(prior_curvature) - hessian
-        if not np.isfinite(curvature.sum() + gradient.sum()):
-            return None
-        metric = np.abs(np.diag(hessian)) + precision
+        if model is not expanded:
+            expanded, (gradient, hessian) = model, data.derivatives(model)
+            _, prior_gradient, prior_curvature = log_prior(model, smoothness)
+            gradient, curvature = gradient + prior_gradient, np.diag(prior_curvature) - hessian
+            if not np.isfinite(curvature.sum() + gradient.sum()):
+                return None
+            metric = np.abs(np.diag(hessian)) + precision
         step, damping = _newton_step(curvature, gradient, metric, damping)
         gain = 0.0
         if gradient @ step / 2 > tolerance:
@@ -110,6 +128,10 @@ def maximise(
         else:
             model = model.moved(step)
         value += gain
+        if has_long_ridge(model) and last_gain + gain < creep * len(precision):
+            converged = True
+            break
+        last_gain = gain
 
     # The Hessian will not do for Laplace's method. Along the curved ridge where the base and the
     # series trade off, it can be nearly singular, which would pass for evidence.

@@ -8,7 +8,14 @@ from numpyro_fourier.fits.bases import Base
 from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Observations
-from numpyro_fourier.fits.optimum import Optimum, log_posterior, maximise
+from numpyro_fourier.fits.optimum import (
+    MIMICS_SERIES,
+    TOLERANCE,
+    Optimum,
+    has_long_ridge,
+    log_posterior,
+    maximise,
+)
 
 MAX_CHOSEN_FREQS = 128
 # The penalty does the smoothing. A shorter series would assert that frequencies which the data
@@ -26,13 +33,22 @@ _FLAT_BONUS = 0.5
 _HOPELESS = 4.0
 # A base this many nats behind another, before either has a series, may yet overtake it.
 _CONTENDER = 2.5
+# The chosen fit follows a ridge further than the candidates do: to a fiftieth of the noise.
+_FINAL_CREEP = 0.01
+# A candidate that trails a large mixture is not refined by steps worth under this share of the gap.
+_SHARE_OF_DEFICIT = 1e-3
 
 
 class _Path:
-    """The fits tried for one base, each started from its nearest neighbour."""
+    """The fits tried for one base, each started from its nearest neighbour.
 
-    def __init__(self, data: Observations, start: Model, smoothness: float | None) -> None:
-        self.data, self.start, self.smoothness = data, start, smoothness
+    ``rival`` is the log-likelihood of the best large mixture alone, or -inf if there is none.
+    """
+
+    def __init__(
+        self, data: Observations, start: Model, smoothness: float | None, rival: float
+    ) -> None:
+        self.data, self.start, self.smoothness, self.rival = data, start, smoothness, rival
         self.fits: dict[tuple[int, float], Optimum] = {}
 
     def evidence(self, size: int | None = None) -> float:
@@ -43,10 +59,16 @@ class _Path:
         levels = [level for n, level in self.fits if n == size]
         return max(levels, key=lambda level: self.fits[size, level].log_evidence)
 
+    @np.errstate(all="ignore")
+    def _tolerance(self, start: Model) -> float:
+        if self.rival == -np.inf or not start.num_freqs:
+            return TOLERANCE
+        return max(TOLERANCE, _SHARE_OF_DEFICIT * (self.rival - self.data.log_likelihood(start)))
+
     def _fit(self, size: int, level: float, start: Model) -> float:
         if (size, level) not in self.fits and _ROUGHEST <= level <= _SMOOTHEST:
             smoothness = 4 * 3.0**level if self.smoothness is None else self.smoothness
-            if fit := maximise(self.data, start.resized(size), smoothness):
+            if fit := maximise(self.data, start.resized(size), smoothness, self._tolerance(start)):
                 log_prior = _FLAT_BONUS * (level == _SMOOTHEST) - _COST_OF_DOUBLING * np.log2(size)
                 log_evidence = fit.log_evidence + log_prior
                 self.fits[size, level] = replace(fit, log_evidence=log_evidence)
@@ -94,7 +116,8 @@ class _Path:
         """Try half a step of smoothness to each side of the best."""
         if self.smoothness is None and self.evidence(size) > -np.inf:
             level = self.best_level(size)
-            if level < _NEARLY_FLAT:
+            # On a ridge the evidence is too rough to tell half steps apart.
+            if level < _NEARLY_FLAT and not has_long_ridge(self.fits[size, level].model):
                 for half in (-0.5, 0.5):
                     self._fit(size, level + half, self.fits[size, level].model)
 
@@ -143,7 +166,9 @@ def search(
     max_freqs: int = MAX_CHOSEN_FREQS,
 ) -> list[Optimum]:
     """Return the fits tried that honour the user's choices, best first."""
-    paths = [_Path(data, start, smoothness) for start in starts]
+    with np.errstate(all="ignore"):
+        rivals = [data.log_likelihood(start) for start in starts if start.base.size > MIMICS_SERIES]
+    paths = [_Path(data, start, smoothness, max(rivals, default=-np.inf)) for start in starts]
     if num_freqs is None:
         sizes = [size for size in _SIZES if size <= max_freqs] or [max_freqs]
     else:
@@ -201,7 +226,8 @@ def most_central(fits: list[Optimum]) -> list[Optimum]:
 
 def polish(data: Observations, fit: Optimum, smoothness: float | None = None) -> Optimum:
     """Converge fully, keeping the evidence by which the fit was ranked."""
-    better = maximise(data, fit.model, smoothness or fit.smoothness, tolerance=1e-8, max_steps=500)
+    smoothness = smoothness or fit.smoothness
+    better = maximise(data, fit.model, smoothness, 1e-8, max_steps=500, creep=_FINAL_CREEP)
     return fit if better is None else replace(better, log_evidence=fit.log_evidence)
 
 

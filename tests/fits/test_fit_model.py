@@ -8,6 +8,7 @@ from numpyro_fourier.fits.bases import Frame, candidate_bases
 from numpyro_fourier.fits.mixture import Mixture
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.observations import Kernel, Points
+from numpyro_fourier.fits.optimum import log_posterior, maximise
 from numpyro_fourier.fits.samples import as_cells
 from numpyro_fourier.fits.supports import parse_support
 
@@ -46,6 +47,31 @@ def test_derivatives_match_differences(base, kind):
     second = [data.derivatives(up)[0] - data.derivatives(down)[0] for up, down in pairs]
     np.testing.assert_allclose(gradient, np.array(first) / 2e-5, atol=1e-5)
     np.testing.assert_allclose(hessian, np.array(second) / 2e-5, atol=2e-3)
+
+
+def test_derivatives_of_a_long_series_on_many_points_match_differences():
+    rng = np.random.default_rng(2)
+    data, model = Points(rng.normal(size=1500), rng.random(1500)), random_model(BASES[-3])
+    model = model.resized(37).moved(0.01 * rng.normal(size=83))
+    step = 1e-6 * rng.normal(size=83)
+    (gradient, hessian), up, down = data.derivatives(model), model.moved(step), model.moved(-step)
+    rise = data.log_likelihood(up) - data.log_likelihood(down)
+    assert 2 * gradient @ step == pytest.approx(rise, rel=1e-5)
+    change = data.derivatives(up)[0] - data.derivatives(down)[0]
+    np.testing.assert_allclose(2 * hessian @ step, change, atol=1e-5 * np.abs(change).max())
+
+
+def test_a_large_mixture_with_a_series_stops_on_its_ridge_near_the_optimum():
+    rng = np.random.default_rng(0)
+    t = np.sort(rng.integers(0, 10, 500) + rng.laplace(0, 0.2, 500))
+    family = Mixture("normal", 3, parse_support("real", None), Frame(4.5, 3.0))
+    base, params = family.with_components(np.arange(10.0), np.full(10, 0.3), np.ones(10))
+    data, start = Points(t, np.ones(500)), Model(base, params, np.zeros(16, complex), np.zeros(0))
+    stopped = maximise(data, start, 0.1, 1e-8, max_steps=12)
+    assert stopped.converged and not maximise(data, start, 0.1, 1e-8, 12, creep=0.0).converged
+    best = maximise(data, stopped.model, 0.1, 1e-8, 500, creep=0.0)
+    loss = log_posterior(data, best.model, 0.1) - log_posterior(data, stopped.model, 0.1)
+    assert loss < len(best.factor) / 4  # half of what a typical posterior draw loses
 
 
 @each_base
