@@ -145,6 +145,13 @@ def as_number(value: Any, name: str) -> float:
     return float(array)
 
 
+def as_probability(prob: Any) -> float:
+    """The probability of an interval."""
+    if not 0 < as_number(prob, "prob") < 1:
+        raise ValueError(f"`prob` must lie strictly between 0 and 1, such as 0.95; got {prob}.")
+    return float(prob)
+
+
 def as_count(value: Any, name: str) -> int:
     """One positive integer."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:

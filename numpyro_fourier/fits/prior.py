@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_fourier.fits import inputs
+from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.fits import inputs, storage
+from numpyro_fourier.fits.derived import Derived, derive
 from numpyro_fourier.fits.design import Design, are_constant, check_design, read_design
 from numpyro_fourier.fits.layout import locate, stable_range
 from numpyro_fourier.fits.likelihood import Likelihood
@@ -21,7 +23,7 @@ from numpyro_fourier.fits.prior_search import (
     select_shape,
     select_with_covariates,
 )
-from numpyro_fourier.fits.regression import Profile
+from numpyro_fourier.fits.regression import Profile, place
 from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.rows import Rows, distinct_rows, stratified
 from numpyro_fourier.fits.rowwise import check_rowwise
@@ -56,8 +58,9 @@ class PriorFit(Fit):
         profile: Profile | None,
     ) -> None:
         self._likelihood, self._edges, self._design = rows.likelihood, edges, design
-        self._regression = profile.regression if profile else None
+        self._coef_axes: np.ndarray | None = profile.axes if profile else np.zeros((0, 0))
         coefs, errors = (profile.regression.coefs, profile.errors) if profile else np.zeros((2, 0))
+        self._coefs = coefs
         self.mean_coefs, self.scale_coefs = design.split(coefs.copy())
         self.mean_coef_errors, self.scale_coef_errors = design.split(errors)
         self._row_shapes = [column.shape[1:] for column in rows.columns]
@@ -83,9 +86,57 @@ class PriorFit(Fit):
         design, matrix = read_design((prior_mean, prior_log_scale), len(columns[0]))
         self._design.check_matches(design)
         rows, index = distinct_rows(self._likelihood, columns, matrix, self._point_mass_at)
-        if self._regression:
-            rows = self._regression.place(rows, centred=False)
+        if len(self._coefs):
+            rows = place(rows, design, self._coefs)
         return Posterior(self._model, self._edges, rows, index)
+
+    def derived(self, fn: Callable[[FourierBasis], Any], prob: float = 0.95) -> Derived:
+        """The estimate, standard error and interval of ``fn(distribution)``.
+
+        The error allows for uncertainty in the prior's shape, and in the choice of base, number of
+        frequencies and smoothness. With covariates it allows for b and g in place of that choice.
+
+        Args:
+            fn: A smooth function of a distribution, which returns a number or an array, such as
+                ``lambda prior: prior.mean``. Like ``distribution``, its argument has no point mass.
+            prob: The probability of the interval.
+
+        Returns:
+            A named tuple of ``estimate``, ``standard_error``, ``lower`` and ``upper``, each shaped
+            like the result of ``fn``.
+        """
+        if self._coef_axes is None:
+            raise ValueError(
+                "This fit has covariates, and the release that pickled it did not keep their "
+                "coefficients' covariance, which `derived` needs. Call fit_prior again."
+            )
+        return derive(fn, self._fits, self._coef_axes, inputs.as_probability(prob))
+
+    def _write(self, own: dict[str, Any]) -> storage.State:
+        likelihood, design = own.pop("_likelihood"), own.pop("_design")
+        del own["mean_coefs"], own["scale_coefs"]
+        return {
+            **super()._write(own),
+            "likelihood": likelihood.function,
+            "link_limits": [float(limit) for limit in likelihood.limits],
+            "mesh": own.pop("_edges"),
+            "row_shapes": own.pop("_row_shapes"),
+            "widths": design.widths,
+            "labels": design.labels,
+            "coefs": own.pop("_coefs"),
+            "coef_errors": np.append(own.pop("mean_coef_errors"), own.pop("scale_coef_errors")),
+            "coef_axes": own.pop("_coef_axes"),
+        }
+
+    def _read(self, state: storage.State) -> None:
+        super()._read(state)
+        self._likelihood = Likelihood(state["likelihood"], self._model.base.support)
+        self._likelihood.limits = tuple(state["link_limits"])
+        self._edges, self._row_shapes = state["mesh"], state["row_shapes"]
+        self._design = design = Design(state["widths"], state["labels"])
+        self._coefs, self._coef_axes = state["coefs"], state["coef_axes"]
+        self.mean_coefs, self.scale_coefs = design.split(self._coefs.copy())
+        self.mean_coef_errors, self.scale_coef_errors = design.split(state["coef_errors"])
 
     def _unshrunk(self, data: Any, *covariates: Any) -> np.ndarray:
         """Each row's own maximum-likelihood estimate: maybe an end of the support, or NaN."""
@@ -211,7 +262,7 @@ def fit_prior(
     profile = None
     if matrix.shape[1]:
         profile, fits, edges = select_with_covariates(design, rows, counts * factor, *settings)
-        rows = profile.regression.place(rows, centred=False)
+        rows = place(rows, design, profile.regression.coefs)
         _check_intercept(profile, rows)
     else:
         fits, edges = select_shape(rows, counts * factor, lay_out(rows, counts), *settings)

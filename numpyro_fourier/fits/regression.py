@@ -34,6 +34,17 @@ _MAX_STEPS, _MAX_HALVINGS = 50, 5
 _MAX_LOG_SCALE = 150.0
 
 
+@np.errstate(over="ignore")
+def place(
+    rows: Rows, design: Design, coefs: np.ndarray, offset: float = 0.0, log_scale: float = 0.0
+) -> Rows:
+    """Give each row its shift, scale and point mass: for e, or given the centres, for e'."""
+    (x, w), (b, g) = design.split(rows.design), design.split(coefs)
+    point = x @ b + (np.exp(w @ g) * rows.point_mass_at if rows.point_mass_at else 0.0)
+    scale = np.exp(w @ g - log_scale)
+    return replace(rows, placement=np.column_stack([x @ b - scale * offset, scale, point]))
+
+
 @dataclass(frozen=True)
 class Regression:
     """The coefficients b and g, joined, with the covariates' means and the coefficients' prior.
@@ -47,14 +58,9 @@ class Regression:
     start: np.ndarray
     root: np.ndarray
 
-    @np.errstate(over="ignore")
-    def place(self, rows: Rows, centred: bool = True) -> Rows:
-        """Give each row its shift, scale and point mass: for e' if ``centred``, or else for e."""
-        (x, w), (b, g) = self.design.split(rows.design), self.design.split(self.coefs)
-        offset, log_scale = self._centres() if centred else (0.0, 0.0)
-        point = x @ b + (np.exp(w @ g) * rows.point_mass_at if rows.point_mass_at else 0.0)
-        scale = np.exp(w @ g - log_scale)
-        return replace(rows, placement=np.column_stack([x @ b - scale * offset, scale, point]))
+    def place(self, rows: Rows) -> Rows:
+        """Give each row its shift, scale and point mass, for e'."""
+        return place(rows, self.design, self.coefs, *self._centres())
 
     def _centres(self) -> tuple[float, float]:
         offset, log_scale = (part.sum() for part in self.design.split(self.means * self.coefs))
@@ -121,7 +127,8 @@ class Profile(NamedTuple):
     """The objective at some coefficients, with the shape at its best for them.
 
     The gradient and information are for the z of the coefficients' prior. ``intercept`` is the
-    score statistic for a constant column in X.
+    score statistic for a constant column in X. ``response`` is the slope of the shape's best
+    parameters in z.
     """
 
     regression: Regression
@@ -130,6 +137,7 @@ class Profile(NamedTuple):
     gradient: np.ndarray
     information: np.ndarray
     intercept: float
+    response: np.ndarray
 
     @property
     def step(self) -> np.ndarray:
@@ -143,6 +151,19 @@ class Profile(NamedTuple):
     def errors(self) -> np.ndarray:
         root = self.regression.root
         return np.sqrt(np.diag(root @ np.linalg.solve(self.information, root.T)))
+
+    @property
+    def axes(self) -> np.ndarray:
+        """How the distribution of e moves with each independent standard error of b and g.
+
+        A row holds a shift of e, the log of a stretch that follows it, and a step of the shape.
+        """
+        regression = self.regression
+        z = np.linalg.inv(np.linalg.cholesky(self.information))
+        moves = regression.design.split(z @ regression.root.T * regression.means)
+        offsets, log_scales = (part.sum(axis=1) for part in moves)
+        shifts = -offsets * np.exp(-regression._centres()[1])
+        return np.column_stack([shifts, -log_scales, z @ self.response.T])
 
 
 def _node_scores(model: Model, nodes: np.ndarray) -> np.ndarray:
@@ -197,11 +218,14 @@ def _profile(
     # What the shape could absorb is no information about the coefficients.
     own, rest = slice(size + 1), slice(size + 1, None)
     cross = information[own, rest]
-    left = information[own, own] - cross @ np.linalg.solve(information[rest, rest], cross.T)
+    absorbed = np.linalg.solve(information[rest, rest], cross.T)
+    left = information[own, own] - cross @ absorbed
     along = np.linalg.solve(left[:size, :size], left[:size, size])
     score, variance = gradient[size] - along @ gradient[:size], left[size] @ np.append(-along, 1)
     intercept = score**2 / variance if variance > 0 else 0.0
-    return Profile(regression, fit, value, gradient[:size], left[:size, :size], intercept)
+    return Profile(
+        regression, fit, value, gradient[:size], left[:size, :size], intercept, -absorbed[:, :size]
+    )
 
 
 def maximise_coefs(

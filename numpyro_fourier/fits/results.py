@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.fits import storage
 from numpyro_fourier.fits.bands import credible_band
-from numpyro_fourier.fits.inputs import as_number, finite_array, warn
-from numpyro_fourier.fits.model import Model
+from numpyro_fourier.fits.inputs import as_probability, finite_array, warn
 from numpyro_fourier.fits.optimum import Optimum
 
 
@@ -43,7 +43,7 @@ class Fit:
         if dtype not in self._distributions:
             # The first use may be inside a traced model, whose tracers must not be kept.
             with jax.ensure_compile_time_eval():
-                self._distributions[dtype] = _to_numpyro(self._model, dtype)
+                self._distributions[dtype] = self._model.to_numpyro(dtype)
         return self._distributions[dtype]
 
     @property
@@ -86,9 +86,7 @@ class Fit:
             The lower and upper limits, each shaped like ``grid``.
         """
         points = finite_array(grid, "grid").astype(np.float64)
-        if not 0 < as_number(prob, "prob") < 1:
-            raise ValueError(f"`prob` must lie strictly between 0 and 1, such as 0.95; got {prob}.")
-        lower, upper = credible_band(self._fits, points.ravel(), float(prob))
+        lower, upper = credible_band(self._fits, points.ravel(), as_probability(prob))
         return lower.reshape(points.shape), upper.reshape(points.shape)
 
     def _summary(self) -> dict[str, str]:
@@ -107,8 +105,34 @@ class Fit:
         fields = ", ".join(f"{name}={value}" for name, value in self._summary().items())
         return f"{type(self).__name__}({fields})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_distributions": {}}
+    def __getstate__(self) -> storage.State:
+        own = dict(vars(self))
+        return {"version": storage.VERSION, **self._write(own), "attributes": own}
+
+    def __setstate__(self, state: storage.State) -> None:
+        state = storage.upgraded(state)
+        self._read(state)
+        vars(self).update(state["attributes"])
+
+    def _write(self, own: dict[str, Any]) -> storage.State:
+        """Plain data for the attributes that it takes out of ``own``. The rest are the user's."""
+        del own["_distributions"]
+        return {
+            "support": storage.write_support(own.pop("_model").base.support),
+            "candidates": [storage.write_candidate(fit) for fit in own.pop("_fits")],
+            "log_likelihood": own.pop("_log_likelihood"),
+            "smoothness": own.pop("_smoothness"),
+            "point_mass_at": own.pop("_point_mass_at"),
+            "point_mass_prob": own.pop("_point_mass_prob"),
+        }
+
+    def _read(self, state: storage.State) -> None:
+        support = storage.read_support(state["support"])
+        self._fits = [storage.read_candidate(fit, support) for fit in state["candidates"]]
+        self._model, self._distributions = self._fits[0].model, {}
+        self._log_likelihood, self._smoothness = state["log_likelihood"], state["smoothness"]
+        self._point_mass_at = state["point_mass_at"]
+        self._point_mass_prob = state["point_mass_prob"]
 
     @np.errstate(all="ignore")
     def _check_precision(self) -> None:
@@ -134,11 +158,3 @@ class Fit:
             f"{u[-1]:.12g}. Its log-likelihood and band are right, but `distribution` will give "
             f"inaccurate values: {fix}."
         )
-
-
-def _to_numpyro(model: Model, dtype: np.dtype) -> FourierBasis:
-    coefs = np.stack([model.series.real, model.series.imag], axis=-1).astype(dtype)
-    support = model.base.support
-    if support.kind == "circle":
-        return FourierBasis.on_circle(coefs, support.width, support.low)
-    return FourierBasis(coefs, model.base.to_numpyro(model.params))

@@ -1,6 +1,6 @@
 """Pickles this folder's fits with whichever release is installed, beside the answers they give.
 
-``python -m tests.fits.saved.write VERSION``. Version 1 is from commit 6d4a682.
+``python -m tests.fits.saved.write VERSION [CASE ...]``. Version 1 is from commit 6d4a682.
 
 The pickles refer to the likelihoods here by name, as a user's do to the user's own.
 """
@@ -126,10 +126,10 @@ def answers(fit, grid, rows=None, design=None):
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
-def main(version):
+def main(version, *names):
     jax.config.update("jax_enable_x64", True)
     record = {}
-    for name in [*densities(), *priors()]:
+    for name in names or [*densities(), *priors()]:
         fit, questions = fit_case(name)
         (FOLDER / f"version_{version}_{name}.pkl").write_bytes(pickle.dumps(fit))
         record[name] = {
@@ -146,4 +146,4 @@ if __name__ == "__main__":
     # Under its own name, so that the pickles do not look for the likelihoods in __main__.
     from tests.fits.saved import write
 
-    write.main(sys.argv[1])
+    write.main(*sys.argv[1:])
