@@ -1,24 +1,18 @@
 """The ALMOND class: SVI's interface, and what a statistician asks after the fit."""
 
 import copy
-import functools
-import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.example_libraries import optimizers
-from numpyro.optim import Minimize, _NumPyroOptim, optax_to_numpyro
-from numpyro.primitives import Messenger
 
-from numpyro_fourier.almond import backend
+from numpyro_fourier.almond import backend, options
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
 from numpyro_fourier.almond.mcmc import schedules
@@ -34,6 +28,7 @@ from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.maximum import maximise
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.optim.tolerances import PRECISE
+from numpyro_fourier.almond.options import Request
 from numpyro_fourier.almond.results import assessment, restricted, sampling, values
 from numpyro_fourier.almond.results.assessment import warn
 from numpyro_fourier.almond.results.fitted import ALMONDFit
@@ -42,9 +37,6 @@ from numpyro_fourier.almond.results.summary import Summary
 from numpyro_fourier.almond.state import resume, sharding, start, storage
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState, as_dtype, state_of
 from numpyro_fourier.almond.state.warm_start import WarmStart, warm_start
-
-# Objects of their own, so that a default can be told from the same value when it is passed.
-_AUTO, _NONE = type("Default", (str,), {})("auto"), type("Default", (tuple,), {})()
 
 
 class ALMOND:
@@ -97,7 +89,7 @@ class ALMOND:
         self.warm_start_steps = whole(warm_start_steps, "warm_start_steps", least=0)
         self.warm_start_optim = warm_start_optim
         self._model = Model(model, static_kwargs)
-        self._settings = Settings(kernel or MALA(), chain_length, _as_numpyro(optim))
+        self._settings = Settings(kernel or MALA(), chain_length, options.as_numpyro(optim))
 
     def _bind(self, args: tuple, kwargs: dict[str, Any]) -> Call:
         with jax.set_mesh(None) if not _is_traced((args, kwargs)) else nullcontext():
@@ -167,8 +159,8 @@ class ALMOND:
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         progress_bar: bool = True,
-        integration: str = _AUTO,
-        integrate_out: Sequence[str] = _NONE,
+        integration: str = options.AUTO,
+        integrate_out: Sequence[str] = options.NO_NAMES,
         **kwargs: Any,
     ) -> ALMONDFit:
         """Fit until the estimates have settled, and work out errors, likelihood and verdict.
@@ -198,23 +190,14 @@ class ALMOND:
         """
         if precision not in ("float64", "float32"):
             raise ValueError(f'`precision` is {precision!r}. Choose "float64" or "float32".')
-        _check_one_start(init_state, init_params)
-        for name, value in (("integration", integration), ("integrate_out", integrate_out)):
-            if value is not _AUTO and value is not _NONE and _is_models(self.model, name, value):
-                kwargs[name] = value
-        integration = "auto" if "integration" in kwargs else integration
-        if not (isinstance(integration, str) and integration in ("auto", "langevin")):
-            raise ValueError(f'`integration` is {integration!r}. Choose "auto" or "langevin".')
-        request = _Request(
-            fixed or {},
-            init_params,
-            init_state,
-            whole(max_steps, "max_steps"),
-            robust,
-            integration == "auto",
-            progress_bar,
+        options.check_one_start(init_state, init_params)
+        compute, names, keywords = options.integration_options(
+            self.model, integration, integrate_out
         )
-        names = () if "integrate_out" in kwargs else _names(integrate_out)
+        steps, kwargs = whole(max_steps, "max_steps"), kwargs | keywords
+        request = Request(
+            fixed or {}, init_params, init_state, steps, robust, compute, progress_bar
+        )
         rng, labels = backend.generator(rng_key), Labels.of(coords, dims)
         with self._on_host(args, kwargs, precision == "float64") as call:
             if names:
@@ -222,22 +205,22 @@ class ALMOND:
             return self._fit(rng, call, request, labels)
 
     def _fit(
-        self, rng: Rng, call: Call, request: "_Request", labels: Labels, quiet: bool = False
+        self, rng: Rng, call: Call, request: Request, labels: Labels, quiet: bool = False
     ) -> ALMONDFit:
-        with loop.Course(request.progress_bar) as course:
+        with loop.Progress(request.progress_bar) as progress:
             if request.init_state is None:
                 joint, state = self._start(rng, call, request.init_params, request.fixed)
             else:
                 joint, state = resume.on_host(call, request.init_state)
-            course.record(start.holding(joint, state, request.fixed, self._settings.optim))
-            assessment.check_request(joint, course.state, request.robust, labels)
+            progress.record(start.holding(joint, state, request.fixed, self._settings.optim))
+            assessment.check_request(joint, progress.state, request.robust, labels)
             goal = PRECISE._replace(effort=self._effort(joint, state.theta))
             how = (self._settings, request.max_steps, request.compute, rng)
-            maximum = maximise(Approach(course, joint, call, *how), goal)
-            course.phase("done")
-            course.bar.close()
+            maximum = maximise(Approach(progress, joint, call, *how), goal)
+            progress.phase("done")
+            progress.bar.close()
             return ALMONDFit(
-                course.result(), maximum, self._settings, request.robust, labels, quiet
+                progress.result(), maximum, self._settings, request.robust, labels, quiet
             )
 
     def _fit_restricted(
@@ -247,7 +230,7 @@ class ALMOND:
         args: tuple,
         kwargs: dict[str, Any],
         names: Sequence[str],
-        request: "_Request",
+        request: Request,
         labels: Labels,
     ) -> ALMONDFit:
         given = request.init_params or {}
@@ -260,15 +243,7 @@ class ALMOND:
         others = {name: x for name, x in given.items() if name not in shapes}
         request = request._replace(init_params=others, init_state=None)
         fit = inner._fit(rng, inner._bind(args, kwargs), request, Labels({}, {}), quiet=True)
-
-        means, covariances = restricted.moments(fit._here.marginal, list(shapes), rng)
-        theta = programs.space.ravel(fit._programs.space.unravel(fit._chains.theta) | means)
-        joint = start.examine(programs, theta)
-        joint = joint.with_programs(strengths=fit._programs.strengths[len(shapes) :])
-        chains = assessment.started(joint, theta, len(fit.result.state.position), rng)
-        state = restricted.state_with(chains, fit.result.state, request.fixed, self._settings.optim)
-        assessment.check_request(joint, state, False, labels)
-        return restricted.RestrictedFit(fit, list(shapes), covariances, chains, state, labels, rng)
+        return restricted.RestrictedFit(fit, programs, list(shapes), request.fixed, labels, rng)
 
     def _effort(self, joint: Joint, theta: np.ndarray) -> float:
         # Asking for more chains must buy more work, and not only split the same work further.
@@ -345,17 +320,17 @@ class ALMOND:
             Diverged: If a step is not finite. Its ``result`` is the last good fit.
         """
         num_steps = whole(num_steps, "num_steps")
-        _check_one_start(init_state, init_params)
-        with loop.Course(progress_bar, num_steps) as course:
+        options.check_one_start(init_state, init_params)
+        with loop.Progress(progress_bar, num_steps) as progress:
             state = (
                 self._init(rng_key, args, kwargs, init_params) if init_state is None else init_state
             )
             with jax.set_mesh(None):
                 joint, state = resume.on_device(self._bind(args, kwargs), state)
-                course.record(state)
+                progress.record(state)
                 del state  # or the first chains would be held to the end
-                course.advance(joint, self._settings, num_steps, stable_update)
-                result = course.result()
+                progress.advance(joint, self._settings, num_steps, stable_update)
+                result = progress.result()
         if skipped := int(np.isnan(np.asarray(result.losses)).sum()):
             warnings.warn(
                 f"{skipped} of {num_steps} steps were not finite and were skipped. Run without "
@@ -387,7 +362,7 @@ class ALMOND:
             return jnp.asarray(-chains.joint.evaluate(chains.theta, chains.position).total.mean())
 
     def get_trace(self, result: ALMONDRunResult | ALMONDState) -> dict[str, Any]:
-        """The course of a fit: each of the first 64 steps, then 32 for every doubling.
+        """The history of a fit: each of the first 64 steps, then 32 for every doubling.
 
         Returns:
             A dict of arrays with one row for each recorded step: ``step``, ``loss``,
@@ -450,8 +425,8 @@ class ALMOND:
                 and resume.is_own(call, resume.to_host(fitted))
             ):
                 init_state = fitted
-            options = (init_state, self.num_chains, rng, fitted or init_state, precise)
-            yield *assessment.chains_at(call, params, *options), rng
+            how = (init_state, self.num_chains, rng, fitted or init_state, precise)
+            yield *assessment.chains_at(call, params, *how), rng
 
     def sample_posterior(
         self,
@@ -477,7 +452,9 @@ class ALMOND:
             **kwargs: The model's keyword arguments.
         """
         num_samples = whole(num_samples, "num_samples")
-        with self._chains(rng_key, _checked(params), args, kwargs, init_state, False) as (
+        with self._chains(
+            rng_key, options.checked_params(params), args, kwargs, init_state, False
+        ) as (
             chains,
             _,
             rng,
@@ -500,7 +477,7 @@ class ALMOND:
         **kwargs: Any,
     ) -> MarginalLikelihood:
         """The log-likelihood of ``params``, with the latents integrated out and no penalty."""
-        with self._chains(rng_key, _checked(params), args, kwargs, init_state) as (
+        with self._chains(rng_key, options.checked_params(params), args, kwargs, init_state) as (
             chains,
             mixing,
             rng,
@@ -523,7 +500,7 @@ class ALMOND:
         Fourier coefficients and network weights are accounted for, and have None as their error.
         An estimate at a boundary, or one that the data cannot identify, has NaN, with a warning.
         """
-        with self._chains(rng_key, _checked(params), args, kwargs, init_state) as (
+        with self._chains(rng_key, options.checked_params(params), args, kwargs, init_state) as (
             chains,
             mixing,
             rng,
@@ -549,63 +526,5 @@ class ALMOND:
             )
 
 
-class _Request(NamedTuple):
-    """The options of one call of ``fit``."""
-
-    fixed: Params
-    init_params: Params | None
-    init_state: ALMONDState | None
-    max_steps: int
-    robust: bool
-    compute: bool
-    progress_bar: bool
-
-
-def _is_models(model: Callable, name: str, value: Any) -> bool:
-    """Whether a keyword is the model's: by its name, or as one that ``fit`` could not mean."""
-    while isinstance(model, Messenger):
-        model = model.fn
-    parameters = inspect.signature(model).parameters
-    gathers = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    meant = isinstance(value, str | list | tuple | set)
-    if name == "integration":
-        meant = isinstance(value, str) and value in ("auto", "langevin")
-    return name in parameters or (gathers and not meant)
-
-
-def _names(integrate_out: Any) -> Sequence[str]:
-    if isinstance(integrate_out, str):
-        return [integrate_out]
-    if not isinstance(integrate_out, Iterable):
-        raise TypeError(f"`integrate_out` is {integrate_out!r}. Pass a list of names of params.")
-    return list(integrate_out)
-
-
 def _is_traced(tree: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-
-
-def _checked(params: Any) -> Params:
-    if not hasattr(params, "keys"):
-        raise TypeError(f"`params` is a {type(params).__name__}. Pass result.params.")
-    return params
-
-
-def _check_one_start(init_state: ALMONDState | None, init_params: Params | None) -> None:
-    if init_state is not None and init_params is not None:
-        raise ValueError("Pass init_state to go on with a fit, or init_params, but not both.")
-
-
-def _as_numpyro(optim: Any) -> Any:
-    if isinstance(optim, optax.GradientTransformation):
-        return optax_to_numpyro(optim)
-    if isinstance(optim, optimizers.Optimizer):
-        return _NumPyroOptim(functools.partial(tuple, optim))
-    if optim is not None and (
-        isinstance(optim, Minimize | type) or not hasattr(optim, "get_params")
-    ):
-        raise TypeError(
-            f"`optim` is {optim!r}. Pass an Optax or NumPyro optimiser that steps on gradients, "
-            "such as optax.adam(0.01), or None for the default."
-        )
-    return optim

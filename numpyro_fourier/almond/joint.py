@@ -23,7 +23,7 @@ class Evaluation(NamedTuple):
     """The log density of some chains, split as inference needs it."""
 
     units: Array  # (chains, units): what each unit's chain targets, free of its weight
-    slope: Array  # (chains, units, dim): the gradient of that
+    grad_z: Array  # (chains, units, dim): the gradient of that in the latents
     total: Array  # (chains,): the objective, with weights and penalties
     score: Array  # (chains, params): the gradient of that
     weights: Array  # (chains, units): how many units of the whole data each stands for
@@ -36,7 +36,7 @@ class Derivative(NamedTuple):
     """How an evaluation changes, for each direction on the first axis and chain on the second."""
 
     units: Array
-    slope: Array
+    grad_z: Array
     score: Array
     squares: Array  # the sum over terms of their squared derivatives
 
@@ -103,8 +103,8 @@ class Joint:
     ) -> Evaluation:
         def reduce(values: Values) -> Evaluation:
             weights = self._weights(values, z.shape[1])
-            units, slope = self._by_unit(values, weights)
-            found = Evaluation(units, slope, values.total, values.score, weights)
+            units, grad_z = self._by_unit(values, weights)
+            found = Evaluation(units, grad_z, values.total, values.score, weights)
             return found._replace(
                 prior=self._prior(values, weights) if prior else found.prior,
                 terms=values.terms if terms else None,
@@ -115,15 +115,15 @@ class Joint:
             found = reduce(self.programs.evaluate(*inputs))
         else:
             found = self.programs.evaluate(*inputs, reduce=reduce)
-        xp, units, slope = namespace(theta), found.units, found.slope
+        xp, units, grad_z = namespace(theta), found.units, found.grad_z
         if self.together is not None:
             loose = found.total - (units * found.weights).sum(1)
             units += xp.where(self.together, loose / found.weights.sum(1), 0.0)[:, None]
         if (spare := self.spare) is not None:
             # Any proper density leaves the marginal likelihood as it was.
             units = units + xp.where(spare, standard_normal(z), 0.0).sum(-1)
-            slope = xp.where(spare, -z, slope)
-        return found._replace(units=units, slope=slope)
+            grad_z = xp.where(spare, -z, grad_z)
+        return found._replace(units=units, grad_z=grad_z)
 
     def weights(self, theta: np.ndarray, z: np.ndarray) -> np.ndarray:
         """From the host: how many units of the whole data each stands for."""
@@ -145,10 +145,10 @@ class Joint:
         """At chains ``z``, along rows of ``dtheta``, for the leading params, and of ``dz``."""
 
         def reduce(pair: tuple[Values, Values]) -> Derivative:
-            units, slope = self._by_unit(pair[1], self._weights(pair[0], z.shape[1]))
+            units, grad_z = self._by_unit(pair[1], self._weights(pair[0], z.shape[1]))
             squares = sum((x**2).sum(tuple(range(1, x.ndim))) for x in pair[1].terms.values())
             score = pair[1].score[:, : dtheta.shape[1]]
-            return Derivative(units, slope, score, squares + namespace(theta).zeros(len(score)))
+            return Derivative(units, grad_z, score, squares + namespace(theta).zeros(len(score)))
 
         def traced(direction: tuple) -> Derivative:
             packed = jax.numpy.broadcast_to(direction[1], z.shape[1:])
@@ -170,7 +170,7 @@ class Joint:
             found = jax.tree.map(lambda x: x.reshape(len(dz), len(z), *x.shape[1:]), found)
         if (spare := self.spare) is None:
             return found
-        return found._replace(slope=namespace(theta).where(spare, -dz[:, None], found.slope))
+        return found._replace(grad_z=namespace(theta).where(spare, -dz[:, None], found.grad_z))
 
     def products(self, theta: Array, z: Array, dz: Array, weights: Array) -> Array:
         """The Hessian in the latents of one chain, ``z``, times each row of ``dz``."""
@@ -198,8 +198,8 @@ class Joint:
         like = partial(namespace(weights).zeros, (*weights.shape, self.packing.dim))
         if not self.sites.latents:
             return weights, like()
-        units, slope = self.packing.by_unit(values.terms), self.packing.pack(values.slope, like())
-        return (units / weights, slope / weights[..., None]) if values.scales else (units, slope)
+        units, grad_z = self.packing.by_unit(values.terms), self.packing.pack(values.grad_z, like())
+        return (units / weights, grad_z / weights[..., None]) if values.scales else (units, grad_z)
 
     def _prior(self, values: Values, weights: Array) -> Array:
         names = [site.name for site in self.sites.latents if site.drawable]

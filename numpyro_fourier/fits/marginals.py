@@ -17,7 +17,7 @@ _NULL_ROWS, _NULL_SHARE = 9.0, 0.01
 
 
 def null_rows(total: float) -> float:
-    """How many imaginary rows lie at a point mass, beside this many real ones.
+    """The pseudo-count at a point mass, beside this many rows.
 
     Data cannot tell a point mass from a narrow peak around it. These settle the tie in its favour,
     which errs towards fewer false discoveries.

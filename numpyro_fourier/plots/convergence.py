@@ -1,4 +1,4 @@
-"""The course of an ALMOND fit."""
+"""The history of an ALMOND fit."""
 
 from typing import Any
 

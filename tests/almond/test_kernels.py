@@ -25,8 +25,8 @@ def test_stationary_covariance(kernel, dtype):
     )
 
     def evaluate(z):
-        slope = -z @ precision
-        return Particles(z, (z * slope).sum(-1) / 2, apply_factor(factor, slope, transpose=True))
+        grad_z = -z @ precision
+        return Particles(z, (z * grad_z).sum(-1) / 2, apply_factor(factor, grad_z, transpose=True))
 
     def move(particles, key):
         return kernel.move(key, particles, evaluate, factor, jnp.asarray(0.5))

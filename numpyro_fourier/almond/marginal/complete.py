@@ -45,7 +45,7 @@ def complete_information(chains: Chains, basis: np.ndarray, bounded: np.ndarray)
     shifted = finite(plain - gained - gained.T + paid)
     extra, scale = curvature.natural_scale(shifted, hessian, abs(plain.diagonal()), bounded)
     # Where rows are nearly saturated, the curvature changes within a small part of a unit.
-    linear = 3 * np.sqrt(np.nan_to_num(hessian.fisher / abs(plain.diagonal()), nan=1.0))
+    linear = 3 * np.sqrt(np.nan_to_num(hessian.squares / abs(plain.diagonal()), nan=1.0))
     network = basis[joint.programs.space.marks(lambda site: site.module)]
     linear = 0.1 * np.maximum(linear, 1e-5) / scale
     return Complete(plain, (shifted + shifted.T) / 2, extra, scale, linear, network, shift, about)

@@ -1,4 +1,4 @@
-"""What the methods share that compute the likelihood, and so give a smooth function of the params."""
+"""What is shared by the methods that compute the likelihood, as a smooth function of the params."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace

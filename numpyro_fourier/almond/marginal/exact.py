@@ -124,8 +124,8 @@ class Exact(Computed):
             return None
         about, last = gaussian(joint.structure, factor), np.inf
         for _ in range(_REFINEMENTS):
-            step = about.solve(here.slope)
-            if not epsilon() ** 1.5 < (left := np.sum(step * here.slope)) < last / 100:
+            step = about.solve(here.grad_z)
+            if not epsilon() ** 1.5 < (left := np.sum(step * here.grad_z)) < last / 100:
                 break
             z, here, last = z + step, joint.evaluate(self.theta, z + step), left
             if left < 1:  # so short a step has no rounding to undo
@@ -176,7 +176,8 @@ class Exact(Computed):
     def _log_det_gradient(self) -> np.ndarray:
         """By differences of the precision, in each param that it depends on."""
         joint, found, theta = self.joint, self.posterior, self.theta
-        assert (pattern := joint.structure.pattern) is not None
+        pattern = joint.structure.pattern
+        assert pattern is not None
         weights, offsets = found.here.weights[0], _REACHES[-1] * found.about.scaled(self._signs)
         # A score that is linear in the latents shows a param that the precision does not read.
         ends = joint.evaluate(theta, found.mode + np.concatenate([offsets, -offsets])).score
@@ -263,7 +264,7 @@ def is_quadratic(joint: Joint, theta: np.ndarray, start: np.ndarray, ends: np.nd
     lines = ends - start
     found = joint.evaluate(theta, np.concatenate(start + stops[:, None, None, None] * lines))
     values = found.units.reshape(len(stops), len(ends), -1)
-    slopes = found.slope.reshape(len(stops), *ends.shape)
+    slopes = found.grad_z.reshape(len(stops), *ends.shape)
     along, t = (slopes * lines).sum(-1), stops[:, None, None]
     bend = along[1] - along[0]
     off = abs(values - values[0] - t * along[0] - t**2 * bend / 2) + abs(

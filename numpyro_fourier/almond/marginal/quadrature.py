@@ -213,11 +213,11 @@ class Quadrature(Computed):
         joint, dim = self.joint, self.dim
         count = _SEARCHES if _SEARCHES * joint.cost < _FREE else _FEW_SEARCHES
         modes = at_modes(joint, self.theta, self._from_prior(count))
-        heights = joint.evaluate(self.theta, np.array([x.mean for x in modes])).units
-        for mode, height in zip(modes, heights, strict=True):
+        peaks = joint.evaluate(self.theta, np.array([x.mean for x in modes])).units
+        for mode, peak in zip(modes, peaks, strict=True):
             # Flatter than the whole posterior, a climb has stopped on a ledge, not at a mode.
             volume = np.minimum(mode.log_volume(), self.placement.log_volume() + dim)
-            mass = np.exp(height + volume + dim / 2 * math.log(2 * math.pi) - self.integrals)
+            mass = np.exp(peak + volume + dim / 2 * math.log(2 * math.pi) - self.integrals)
             offset = np.linalg.solve(
                 self.placement.factor, (mode.mean - self.placement.mean)[..., None]
             )

@@ -56,7 +56,7 @@ def new_tuning(structure: Structure, num_params: int, dtype: Any = float) -> Tun
 
 
 def learn(
-    structure: Structure, tuning: Tuning, hessian: Hessian, z: Array, slope: Array, weight: Array
+    structure: Structure, tuning: Tuning, hessian: Hessian, z: Array, grad_z: Array, weight: Array
 ) -> Tuning:
     """Blend newly measured curvature into each unit's preconditioner."""
     xp = namespace(z)
@@ -68,11 +68,11 @@ def learn(
 
     spread = blend(tuning.spread, z.var(0, ddof=min(1, len(z) - 1)))
     precision = blend(tuning.precision, hessian.precision)
-    squares = blend(tuning.squares, (slope**2).mean(0))
+    squares = blend(tuning.squares, (grad_z**2).mean(0))
     factor, centre = precondition(structure, precision, squares, spread), tuning.centre
     if structure.pattern is not None:
         # A Newton step removes the noise in the chains' mean, entirely so for a Gaussian.
-        newton = gaussian(structure, factor).solve(finite(slope).mean(0))
+        newton = gaussian(structure, factor).solve(finite(grad_z).mean(0))
         centre = blend(centre, z.mean(0) + newton * has_matrix(structure))
     return tuning._replace(
         centre=centre,
@@ -102,7 +102,7 @@ def adapt(structure: Structure, tuning: Tuning, acceptance: Array) -> Tuning:
 def jump(
     joint: Joint, theta: Array, z: Array, key: Key, parity: Array | None = None
 ) -> tuple[Array, Evaluation]:
-    """Propose a leap for each unit. Returns the new chains, and their densities and slopes.
+    """Propose a leap for each unit. Returns the new chains, with densities and gradients.
 
     A leap is a draw from the prior. With ``parity``, half of the chains instead add the difference
     between two of the other half, which carries them between modes too narrow for the prior to hit.
@@ -119,10 +119,10 @@ def jump(
         proposal = xp.where(drawn[..., None], proposal, z + difference)
     old, new = joint.evaluate_both(theta, z, proposal, prior=True)
     log_ratio = new.units - old.units - xp.where(drawn, new.prior - old.prior, 0.0)
-    usable = kernels.is_finite(Particles(proposal, new.units, new.slope))
+    usable = kernels.is_finite(Particles(proposal, new.units, new.grad_z))
     accept, _ = metropolis(subkey(key, 2), xp.where(usable, log_ratio, np.nan), joint.together)
-    z, units, slope = select(accept, (proposal, new.units, new.slope), (z, old.units, old.slope))
-    return z, old._replace(units=units, slope=slope)
+    z, units, grad_z = select(accept, (proposal, new.units, new.grad_z), (z, old.units, old.grad_z))
+    return z, old._replace(units=units, grad_z=grad_z)
 
 
 def catch_up(joint: Joint, theta: Array, z: Array, key: Key) -> Array:
@@ -177,8 +177,8 @@ def sweep(
         width, factor = factor, factor if kernel.step_size is None else xp.ones_like(factor)
 
     def particles(z: Array, found: Evaluation) -> Particles:
-        slope = found.slope if splits else apply_factor(factor, found.slope, transpose=True)
-        return Particles(z, found.units, slope)
+        grad_z = found.grad_z if splits else apply_factor(factor, found.grad_z, transpose=True)
+        return Particles(z, found.units, grad_z)
 
     def evaluate(z: Array) -> Particles:
         return particles(z, joint.evaluate(theta, z))

@@ -23,11 +23,11 @@ class Hessian(NamedTuple):
     precision: Array  # negated, in the form of `matrix_shape`
     cross: Array  # (p, units, d)
     information: Array  # (p, params), negated and weighted
-    fisher: Array  # (p,), the sum over terms of their squared derivatives
+    squares: Array  # (p,), the sum over terms of their squared derivatives
 
 
 def chains_needed(joint: Joint, z: Array) -> Array:
-    """The chains to measure on. Hessians are costly, and far less noisy than slopes."""
+    """The chains to measure on. Hessians are costly, and far less noisy than gradients."""
     return z[: 1 if joint.programs.rows is not None or joint.size > _PLENTY else 4]
 
 
@@ -74,7 +74,7 @@ def quadratic_precision(joint: Joint, theta: Array, z: Array, weights: Array) ->
     """From the host, at one chain, of a log density that is quadratic in the latents.
 
     Crossed effects need a colour for each level of a factor, but only a few differences of each
-    term's own slopes. Those are exact here, and the longer the step the less the rounding.
+    term's own derivatives. Those are exact here, and the longer the step the less the rounding.
     """
     structure, pattern = joint.structure, joint.structure.pattern
     if pattern is None or len(pattern.directions) <= _passes_by_term(structure):
@@ -125,12 +125,12 @@ def measure(
         precision = sparse_precision(joint, theta, z, weights) if known is None else known
         if not p:
             return Hessian(precision, xp.zeros((0, count, dim)), directions, xp.zeros(0))
-    slopes, scores, fisher = _mean_derivative(joint, theta, chains_needed(joint, z), dtheta, dz)
+    slopes, scores, squares = _mean_derivative(joint, theta, chains_needed(joint, z), dtheta, dz)
     if columns:
         precision = -xp.moveaxis(slopes[p:], 0, -1).reshape(precision.shape)
     usable = structure.smooth and has_matrix(structure)
     cross = slopes[:p] if usable else xp.zeros_like(slopes[:p])
-    return Hessian(precision, cross, -scores[:p], fisher[:p] / joint.subsampling)
+    return Hessian(precision, cross, -scores[:p], squares[:p] / joint.subsampling)
 
 
 def shift_terms(
@@ -153,7 +153,7 @@ def natural_scale(
     """What to add to the diagonal of the shifted information, and a unit for each direction."""
     xp = namespace(shifted)
     # A kink has no curvature to show. A log-scale that claims none would run off to the boundary.
-    extra = xp.where(plain == 0, hessian.fisher, 0.0) + bounded
+    extra = xp.where(plain == 0, hessian.squares, 0.0) + bounded
     return extra, diagonal_scale(abs(shifted.diagonal()) + extra + _CANCELLED * plain)
 
 

@@ -90,7 +90,7 @@ def _tuned(chains: Chains, rng: Rng, sweeps: int) -> Chains:
         if k in (0, 2, 6, 14, 30) and not fitted:
             here = joint.evaluate(theta, z)
             hessian = curvature.measure(joint, theta, z, np.zeros((0, 0)), here.weights[0])
-            tuning = learn(structure, tuning, hessian, z, here.slope, np.array(0.5 if k else 1.0))
+            tuning = learn(structure, tuning, hessian, z, here.grad_z, np.array(0.5 if k else 1.0))
         chains, acceptance = swept(chains._replace(tuning=tuning), rng)
         chains = chains._replace(tuning=adapt(structure, tuning, acceptance.mean(0)))
     return chains
@@ -118,7 +118,7 @@ def _is_slight(chains: Chains, theta: np.ndarray) -> bool:
     if joint.structure.pattern or not joint.structure.smooth or (theta == chains.theta).all():
         return False
     rows = np.repeat([theta, chains.theta], len(z), 0)
-    change = np.subtract(*np.split(joint.evaluate(rows, np.concatenate([z, z])).slope, 2))
+    change = np.subtract(*np.split(joint.evaluate(rows, np.concatenate([z, z])).grad_z, 2))
     return bool((chains.gaussian.solve(change) * change).sum() < _SLIGHT * len(z))
 
 

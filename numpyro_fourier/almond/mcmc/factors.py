@@ -119,7 +119,7 @@ class Bordered:
 
 
 def _diagonal_block(permuted: sparse.csc_array) -> int:
-    """The size of the leading one, if eliminating it leaves a small or a dense corner, or else 0."""
+    """The size of the leading one, if eliminating it leaves a small or dense corner, or else 0."""
     permuted.sort_indices()
     size = permuted.shape[0]
     first = int(np.argmax(np.r_[permuted.indices[permuted.indptr[:-1]] < np.arange(size), True]))

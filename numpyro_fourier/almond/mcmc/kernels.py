@@ -20,11 +20,11 @@ class Particles(NamedTuple):
 
     position: Array
     log_density: Array
-    slope: Array
+    grad_z: Array
 
 
 def choose(accept: Array, new: Any, old: Any) -> Particles:
-    return select(accept, *(Particles(x.position, x.log_density, x.slope) for x in (new, old)))
+    return select(accept, *(Particles(x.position, x.log_density, x.grad_z) for x in (new, old)))
 
 
 def metropolis(key: Key, log_ratio: Array, together: Array | None = None) -> tuple[Array, Array]:
@@ -43,8 +43,8 @@ def _propose(
     """One Euler step of the Langevin diffusion, and the log of its Metropolis-Hastings ratio."""
     noise, gamma = normal(key, old.position.shape), step_size[..., None]
     width = namespace(noise).sqrt(2 * gamma)  # XLA takes ** 0.5 for a general power, which is slow
-    new = evaluate(old.position + apply_factor(factor, gamma * old.slope + width * noise))
-    drift = width / 2 * (old.slope + new.slope)
+    new = evaluate(old.position + apply_factor(factor, gamma * old.grad_z + width * noise))
+    drift = width / 2 * (old.grad_z + new.grad_z)
     return new, new.log_density - old.log_density - (drift * (noise + drift / 2)).sum(-1)
 
 
@@ -59,17 +59,17 @@ def split_hmc(
     xp, noise = namespace(centre), normal(key, old.position.shape)
     angle = xp.sqrt(2 * xp.minimum(step_size, QUARTER_TURN))[..., None]
     kick, offset = angle / 2, old.position - centre
-    velocity = gaussian.solve(gaussian.root(noise) + kick * old.slope) + kick * offset
+    velocity = gaussian.solve(gaussian.root(noise) + kick * old.grad_z) + kick * offset
     cos, sin = xp.cos(angle), xp.sin(angle)
     offset, velocity = cos * offset + sin * velocity, cos * velocity - sin * offset
     new, velocity = evaluate(centre + offset), velocity + kick * offset
-    push = kick * new.slope
+    push = kick * new.grad_z
     energy = velocity * (gaussian.times(velocity) + 2 * push) + push * gaussian.solve(push)
     return new, new.log_density - old.log_density - (energy - noise**2).sum(-1) / 2
 
 
 def is_finite(particles: Particles) -> Array:
-    total = particles.log_density + (particles.slope + particles.position).sum(-1)
+    total = particles.log_density + (particles.grad_z + particles.position).sum(-1)
     return namespace(total).isfinite(total)
 
 

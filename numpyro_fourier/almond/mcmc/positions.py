@@ -72,8 +72,8 @@ def approach(
     if not (z.size and structure.smooth and has_matrix(structure)):
         return z
     if about is not None:
-        slope = joint.evaluate(theta, z[:_SEARCHES]).slope
-        if ((about.solve(slope) * slope).sum(-1) < _typical(z.shape[2])).all():
+        grad_z = joint.evaluate(theta, z[:_SEARCHES]).grad_z
+        if ((about.solve(grad_z) * grad_z).sum(-1) < _typical(z.shape[2])).all():
             return z
     z, searches = z.copy(), min(len(z), _SEARCHES)
     if structure.pattern is not None:
@@ -93,7 +93,7 @@ def approach(
 
 
 def _typical(dim: int) -> float:
-    """A bound that the squared whitened slope of a Gaussian's draw practically never passes."""
+    """A bound that a Gaussian draw's squared whitened gradient practically never passes."""
     return dim + 5 * (2 * dim) ** 0.5 + 20
 
 
@@ -103,7 +103,7 @@ def _gaussian_at(joint: Joint, theta: np.ndarray, z: np.ndarray, weights: np.nda
     if count == 1:
         precision = curvature.measure(joint, theta, z, np.zeros((0, 0)), weights).precision
     else:
-        columns = joint.derivative(theta, z, np.zeros((dim, 0)), np.eye(dim)[:, None]).slope
+        columns = joint.derivative(theta, z, np.zeros((dim, 0)), np.eye(dim)[:, None]).grad_z
         precision = -np.moveaxis(columns, 0, -1).reshape(-1, *matrix_shape(structure)[1:])
     nothing = np.zeros((count * units, dim))
     return gaussian(structure, precondition(structure, precision, nothing, nothing))
@@ -127,10 +127,10 @@ def climb(joint: Joint, theta: np.ndarray, z: np.ndarray, near: float | None = N
                 far = masses[-2] - masses[0] > _typical(z.shape[2]) / 2
                 return before[0] & far, *before[1:]
             before = moved, z, about
-        change = finite(about.solve(here.slope.reshape(1, -1, z.shape[2]))).reshape(z.shape)
+        change = finite(about.solve(here.grad_z.reshape(1, -1, z.shape[2]))).reshape(z.shape)
         # Once under way a unit goes on to the mode, about which its draws are then spread.
         limit = near or np.where(moved, z.shape[2] / 2, _typical(z.shape[2]))
-        lost = ((change * here.slope).sum(-1) > limit) & ~stuck
+        lost = ((change * here.grad_z).sum(-1) > limit) & ~stuck
         if not lost.any():
             break
         best, size, trying, origin = here.units, np.ones(lost.shape), lost, z

@@ -139,7 +139,7 @@ class Sparse(NamedTuple):
         return np.bincount(self.pattern.rows // dim, entries, self.num_units)
 
     def trace_of_solve(self, matrix: np.ndarray) -> np.ndarray:
-        """The slope of ``log_det`` along ``matrix``, since the inverse would be dense."""
+        """The derivative of ``log_det`` along ``matrix``, since the inverse would be dense."""
         if not matrix.any():
             return np.zeros(self.num_units)
         if isinstance(factor := factors.factorise(self.pattern, self.values), factors.Bordered):

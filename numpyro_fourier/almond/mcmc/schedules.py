@@ -57,5 +57,5 @@ def refresh_period(step: Array, directions: int) -> Array:
 
 
 def forgetting(count: Array) -> Array:
-    """The weight of new curvature against old: all of it while the params travel, then a tenth."""
+    """The weight of new curvature against old: all of it while the params move, then a tenth."""
     return namespace(count).maximum(0.1, 1 / (1 + (count / 40) ** 2))

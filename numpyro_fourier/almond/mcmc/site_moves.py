@@ -54,7 +54,7 @@ def given_the_rest(
     xp = namespace(z)
     points = [z, *(xp.where(mine, centre + side * width, z) for side in (-1, 1))]
     found = joint.evaluate(theta, xp.concatenate(points))
-    _, below, above = xp.split(found.slope, 3)
+    _, below, above = xp.split(found.grad_z, 3)
     precision = (below - above) / (2 * width)
     usable = mine & (precision > 0) & (precision < np.inf)
     mean = xp.where(usable, centre + (above + below) / (2 * precision), 0.0)

@@ -97,7 +97,7 @@ def _gradients(programs: Programs, params: Params, z: Params) -> Params:
 def explain_gradient(probe: Probe, z: Params) -> str | None:
     """Which site has a finite log density but not a finite gradient, and in what."""
     values = probe.programs.evaluate(probe.theta, z, 1)
-    if all(np.isfinite(x).all() for x in (values.score, *values.slope.values())):
+    if all(np.isfinite(x).all() for x in (values.score, *values.grad_z.values())):
         return None
     found = _once(_gradients, probe.programs, probe.theta, z)
     for site in probe.sites.samples:

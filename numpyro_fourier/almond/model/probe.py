@@ -29,10 +29,12 @@ class Probe:
 
     def terms(self, z: Params, theta: np.ndarray | None = None) -> Params:
         """The terms at one row of latents."""
-        terms = self.slopes(self.theta if theta is None else theta, z, z, 1)[0]
+        terms = self.tangents(self.theta if theta is None else theta, z, z, 1)[0]
         return {name: x[0] for name, x in terms.items()}
 
-    def slopes(self, theta: np.ndarray, z: Params, dz: Params, count: int) -> tuple[Params, Params]:
+    def tangents(
+        self, theta: np.ndarray, z: Params, dz: Params, count: int
+    ) -> tuple[Params, Params]:
         """The terms at ``count`` rows of latents, and their derivatives along ``dz``."""
         return self.programs.tangents(theta, z, dz, count)
 
@@ -57,7 +59,7 @@ class Probe:
         """Where to look: at the given params first, then at others."""
 
         def flaws(theta: np.ndarray, z: Params) -> int:
-            found = self.slopes(theta, z, z, 1)
+            found = self.tangents(theta, z, z, 1)
             return sum(int((~np.isfinite(x)).sum()) for part in found for x in part.values())
 
         z = self.draw(self.theta)

@@ -55,7 +55,7 @@ class Values(NamedTuple):
     scales: Params  # of the sites that have one
     total: Array
     score: Array  # the gradient in the params
-    slope: Params  # and in the latents
+    grad_z: Params  # and in the latents
 
 
 @jax.tree_util.register_dataclass
@@ -157,7 +157,7 @@ class Programs:
         return self.run(_curvatures, _rows(theta, len(dtheta)), z, padded, dz, **options)
 
     def tangents(self, theta: Array, z: Params, dz: Params, count: int) -> tuple[Params, Params]:
-        """From the host: the terms at ``count`` rows of latents, and their slopes along ``dz``."""
+        """From the host: the terms at ``count`` rows of latents, and derivatives along ``dz``."""
         if self.sites.size > _LARGE_ROW:  # where leaving out the gradients pays for a program more
             return self.run(_tangents, _rows(theta, count), z, dz)
         return self.curvature(theta, z, np.zeros((count, 0)), dz, reduce=_terms_of)
@@ -281,8 +281,8 @@ def _evaluate(programs: Programs, theta: Array, z: Params, head: Array | None = 
         return value, (*found, value)
 
     # In both at once, so that forward mode meets no custom_vjp that reverse mode has not opened.
-    (score, slope), found = programs.gradient(total, programs.space.unravel(theta, head=head), z)
-    return Values._make((*found, jnp.asarray(programs.space.ravel(score), theta.dtype), slope))
+    (score, grad_z), found = programs.gradient(total, programs.space.unravel(theta, head=head), z)
+    return Values._make((*found, jnp.asarray(programs.space.ravel(score), theta.dtype), grad_z))
 
 
 def _curvature(programs: Programs, theta: Array, z: Params, dtheta: Array, dz: Params) -> Any:
@@ -301,7 +301,7 @@ def _tangent(programs: Programs, theta: Array, z: Params, dz: Params) -> tuple[P
 
 
 def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
-    return jax.jvp(lambda z: _evaluate(programs, theta, z).slope, (z,), (dz,))[1]
+    return jax.jvp(lambda z: _evaluate(programs, theta, z).grad_z, (z,), (dz,))[1]
 
 
 def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tuple[Array, Array]:

@@ -110,7 +110,7 @@ def known_pattern(rows: np.ndarray, columns: np.ndarray, size: int, largest: np.
 
 
 def diagonal_pattern(size: int) -> Pattern:
-    """The stand-in past the limits. It has no directions, so squared slopes fill it in."""
+    """The stand-in past the limits. It has no directions, so squared gradients fill it."""
     index = np.arange(size)
     return Pattern(index, index, np.zeros((0, size), bool), np.zeros(0, int), index)
 

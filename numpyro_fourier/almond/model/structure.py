@@ -22,7 +22,7 @@ from numpyro_fourier.almond.model.sparsity import (
 from numpyro_fourier.almond.model.units import Units, find_units, find_unread
 
 SMALL_UNIT = 24  # dimensions up to which a unit has a dense matrix, and its draws can estimate it
-BLIND_DIM = 10  # dimensions above which no proposal that ignores the slope is accepted
+BLIND_DIM = 10  # dimensions above which no proposal that ignores the gradient is accepted
 _MAX_PADDING = 8  # slots for each latent, beyond which all units are packed as one
 _LEAST_JUMP = 0.05  # nats; a smaller one biases nothing that is reported
 _HALVINGS = 16
@@ -176,7 +176,7 @@ def _nodes(packing: Packing, units: Units) -> tuple[Nodes, ...]:
 def _is_smooth(probe: Probe, packing: Packing) -> bool:
     """Whether no unit's density jumps or vanishes between draws from the prior.
 
-    Bisection follows the half in which the slopes explain less of the change. A smooth density
+    Bisection follows the half in which the derivatives explain less of the change. A smooth density
     leaves nothing unexplained in the end, whereas a jump keeps its size.
     """
     # Each unit is a trial of its own, so the fewer the units, the more lines are followed.
@@ -189,7 +189,7 @@ def _is_smooth(probe: Probe, packing: Packing) -> bool:
 
     def along(at: np.ndarray) -> np.ndarray:
         z, dz = packing.unpack(start + at[..., None] * line), packing.unpack(line)
-        return np.array([packing.by_unit(part) for part in probe.slopes(theta, z, dz, count)])
+        return np.array([packing.by_unit(part) for part in probe.tangents(theta, z, dz, count)])
 
     def unexplained(low: np.ndarray, high: np.ndarray) -> np.ndarray:
         return np.abs(high[0] - low[0] - width * (low[1] + high[1]) / 2)
@@ -209,7 +209,7 @@ def _is_smooth(probe: Probe, packing: Packing) -> bool:
         # Halving cannot turn so little into a jump, and each costs a pass over the data.
         if width <= 1 / 16 and not (size > _LEAST_JUMP / 10).any():
             return True
-    # A value is rounded as its largest part is, for which its slope and its own size vouch.
+    # A value is rounded as its largest part is, for which its gradient and its own size vouch.
     rounding = 1e3 * epsilon() * np.abs(low).sum(0) + width * np.abs(low[1])
     jumps = np.where(size > _LEAST_JUMP + rounding, np.nan_to_num(size, posinf=0), 0.0)
     for row in np.flatnonzero(jumps.any(1))[:1]:

@@ -45,14 +45,14 @@ def _indices_read(probe: Probe, site: Site, index: np.ndarray) -> Params:
     seen = {s.name: np.zeros(s.shape, np.int32) for s in probe.sites.samples}
     for theta, z, other in probe.points:
         still = {name: np.zeros_like(x) for name, x in z.items()}
-        before = probe.slopes(theta, z, still, 1)
+        before = probe.tangents(theta, z, still, 1)
         for first in range(0, bits, probe.programs.width):
             tried = np.arange(first, min(bits, first + probe.programs.width), dtype=np.int32)
             masks = (1 << tried).reshape(-1, *[1] * code.ndim)
             rows, dz = ({n: x.repeat(len(tried), 0) for n, x in y.items()} for y in (z, still))
             rows[site.name] = np.where(code & masks, other[site.name], z[site.name])
             dz[site.name] = rows[site.name] - z[site.name]
-            after = probe.slopes(theta, rows, dz, len(tried))
+            after = probe.tangents(theta, rows, dz, len(tried))
             for name in seen:
                 changed = _differs(after[0][name], before[0][name])
                 changed |= _differs(after[1][name], before[1][name])
@@ -128,7 +128,7 @@ def find_unread(probe: Probe) -> Params:
     """Elements of masked latents that nothing reads. Left alone, they would walk off for ever."""
     unread = {name: np.ones(x.shape, bool) for name, x in probe.programs.hidden.items()}
     for theta, z, _ in probe.points if unread else ():
-        slopes = probe.programs.evaluate(theta, z, 1).slope
+        slopes = probe.programs.evaluate(theta, z, 1).grad_z
         for name, flat in unread.items():
             flat &= ~(np.abs(slopes[name].reshape(flat.shape + (-1,))) > 0).any(-1)
     return unread

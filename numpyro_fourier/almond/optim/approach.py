@@ -22,7 +22,7 @@ from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
 from numpyro_fourier.almond.optim import quasi_newton, tolerances
 from numpyro_fourier.almond.optim.analysis import directions_of, is_projected
-from numpyro_fourier.almond.optim.loop import Course
+from numpyro_fourier.almond.optim.loop import Progress
 from numpyro_fourier.almond.optim.quasi_newton import Curvature
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.state import resume, sharding, start
@@ -44,7 +44,7 @@ class Approach:
 
     def __init__(
         self,
-        course: Course,
+        progress: Progress,
         joint: Joint,
         spread: Call,
         settings: Settings,
@@ -52,9 +52,9 @@ class Approach:
         compute: bool,
         rng: Rng,
     ) -> None:
-        self.course, self.joint, self.spread, self.settings = course, joint, spread, settings
-        self.last_step, self.rng, space = course.steps + max_steps, rng, joint.programs.space
-        self.compute, free = compute or not joint.sites.latents, course.state.free
+        self.progress, self.joint, self.spread, self.settings = progress, joint, spread, settings
+        self.last_step, self.rng, space = progress.steps + max_steps, rng, joint.programs.space
+        self.compute, free = compute or not joint.sites.latents, progress.state.free
         self.on_host = (
             settings.optim is None
             and type(settings.kernel) in (MALA, ULA)
@@ -64,13 +64,13 @@ class Approach:
         self.nuisance = free & space.marks(lambda site: site.nuisance)
         # In a network's weights the likelihood is too far from quadratic, however few they are.
         network = (free & space.marks(lambda site: site.module)).any()
-        default = isinstance(course.state.optim_state, NewtonState)
+        default = isinstance(progress.state.optim_state, NewtonState)
         self._newton = default and not (network or is_projected(self.nuisance))
         self._stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
 
     @property
     def steps_left(self) -> int:
-        return self.last_step - self.course.steps
+        return self.last_step - self.progress.steps
 
     @property
     def newton(self) -> bool:
@@ -79,7 +79,7 @@ class Approach:
         return self._newton and not (series and self.joint.structure.pattern is not None)
 
     def first(self) -> Marginal:
-        state = self.course.state
+        state = self.progress.state
         joint = self.joint = self.joint.with_programs(strengths=state.strengths)
         if not (self.compute and self.newton):
             return self.by_chains()
@@ -106,7 +106,7 @@ class Approach:
         return marginal
 
     def by_climbing(self, marginal: Computed, curvature: Curvature | None = None) -> Marginal:
-        directions = directions_of(marginal, self.course.state.free, self.rng)
+        directions = directions_of(marginal, self.progress.state.free, self.rng)
         for later in quasi_newton.ascend(marginal, directions, self.rng, curvature):
             if later is None:
                 self.compute = False
@@ -119,22 +119,22 @@ class Approach:
 
     def by_chains(self, again: bool = False) -> Marginal:
         """Take ALMOND's own steps, twice as many each time."""
-        course, count, calm = self.course, min(self._stretch, self.steps_left), 0
-        joint = self.joint = self.joint.with_programs(strengths=course.state.strengths)
+        progress, count, calm = self.progress, min(self._stretch, self.steps_left), 0
+        joint = self.joint = self.joint.with_programs(strengths=progress.state.strengths)
         least, near = self._stretch // 4 if again else _LEAST_STEPS, _NEAR + len(self.nuisance) / 10
         self._stretch *= 2
         for k in range(count if self.on_host else 0):
-            course.advance(joint, self.settings, 1)
-            calm = calm + 1 if course.state.optim_state.remaining < near else 0
+            progress.advance(joint, self.settings, 1)
+            calm = calm + 1 if progress.state.optim_state.remaining < near else 0
             if calm >= 2 and k + 1 >= least and self.newton:
                 break
         if not self.on_host:
-            course.record(resume.to_device(course.state, self.spread))
-            course.advance(resume.joint_of(self.spread, course.state), self.settings, count)
-            course.record(resume.to_host(course.state))
+            progress.record(resume.to_device(progress.state, self.spread))
+            progress.advance(resume.joint_of(self.spread, progress.state), self.settings, count)
+            progress.record(resume.to_host(progress.state))
         if self.on_host and self.newton:  # so few iterates are not worth averaging
-            course.record(replace(course.state, average=course.state.theta))
-        state = course.state
+            progress.record(replace(progress.state, average=progress.state.theta))
+        state = progress.state
         if self.compute and (found := choice.verified(joint, state.average, state.position)):
             return found
         chains = Chains(joint, state.average, state.position, state.tuning)
@@ -145,17 +145,19 @@ class Approach:
 
     def record(self, marginal: Marginal) -> Marginal:
         """Count a step to these params, unless the state is there already."""
-        state, theta = self.course.state, marginal.theta
+        state, theta = self.progress.state, marginal.theta
         if isinstance(marginal, Langevin):
             self._put(marginal.source)
             loss = -np.nanmean(marginal.joint.evaluate(theta, marginal.position[:4]).total)
-        elif self.course.steps and (theta == state.theta).all():
+        elif self.progress.steps and (theta == state.theta).all():
             return marginal
         else:
             assert isinstance(marginal, Computed)
             z, loss = marginal.position, -marginal.objective
-            self.course.record(replace(state, position=z[np.arange(len(state.position)) % len(z)]))
-        state, size = self.course.state, state.space.newton.size
+            self.progress.record(
+                replace(state, position=z[np.arange(len(state.position)) % len(z)])
+            )
+        state, size = self.progress.state, state.space.newton.size
         tuning, rest = state.tuning, np.zeros(size)
         rates = (tuning.acceptance, np.exp(tuning.log_step))
         means = (x.mean() if tuning.visits.any() else np.nan for x in rates)
@@ -167,26 +169,26 @@ class Approach:
             theta=theta,
             average=theta,
             strengths=marginal.joint.programs.strengths,
-            optim_state=state.optim_state._replace(velocity=rest, travelled=rest),
+            optim_state=state.optim_state._replace(velocity=rest, displacement=rest),
             tuning=tuning._replace(anchor=0 * tuning.anchor),
             next_refresh=np.zeros((), np.int32),
             history=state.history.with_row(row, np.True_),
         )
-        self.course.record(state, [loss])
+        self.progress.record(state, [loss])
         return marginal
 
     def set_strengths(self, strengths: np.ndarray) -> None:
-        self.course.record(replace(self.course.state, strengths=strengths))
+        self.progress.record(replace(self.progress.state, strengths=strengths))
 
     def _put(self, chains: Chains) -> None:
-        state = self.course.state
+        state = self.progress.state
         tuning = chains.tuning._replace(cross=state.tuning.cross, anchor=0 * state.tuning.anchor)
         position = chains.position[: len(state.position)]
-        self.course.record(replace(state, position=position, tuning=tuning))
+        self.progress.record(replace(state, position=position, tuning=tuning))
 
     def keep(self, marginal: Marginal, own: bool) -> tuple[Chains, Mixing]:
         """Chains for a report. The state gets them too, unless it has run its ``own``."""
-        count = num_chains(marginal.joint, len(self.course.state.position))
+        count = num_chains(marginal.joint, len(self.progress.state.position))
         chains, mixing = marginal.chains(count, self.rng)
         if not own:
             self._put(chains)
@@ -194,11 +196,11 @@ class Approach:
 
     def recoupled(self, theta: np.ndarray) -> bool:
         """Whether latents are coupled here that were not at the start. The state then knows it."""
-        joint, course = self.joint, self.course
+        joint, progress = self.joint, self.progress
         if joint.packing.num_units < 2 or joint.sites.batching:
             return False
         if pack_units(Probe(joint.programs, theta))[0].num_units >= joint.packing.num_units:
             return False
-        self.joint, state = start.for_new_data(joint.programs, replace(course.state, theta=theta))
-        course.record(state)
+        self.joint, state = start.for_new_data(joint.programs, replace(progress.state, theta=theta))
+        progress.record(state)
         return True

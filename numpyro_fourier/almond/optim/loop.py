@@ -61,14 +61,14 @@ def estimates(state: ALMONDState) -> Params:
     return _traced_params(state.space, state.average)
 
 
-class Course:
+class Progress:
     """A fit so far, with its progress bar. Ctrl-C inside its ``with`` raises ``Interrupted``."""
 
     def __init__(self, shown: bool, total: int | None = None) -> None:
         self.bar = tqdm(total=total, disable=not shown, unit=" steps", desc="compiling")
         self._so_far: tuple[Any, list[np.ndarray]] = None, []
 
-    def __enter__(self) -> "Course":
+    def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:

@@ -79,7 +79,7 @@ class _Maximiser:
 
     def __init__(self, approach: Approach, refit: bool) -> None:
         self.approach, self.refit, self.rng = approach, refit, approach.rng
-        self.course, self.smoothing = approach.course, smoothness.Search()
+        self.progress, self.smoothing = approach.progress, smoothness.Search()
 
     def settled(self, marginal: Marginal) -> Distance:
         if not self.approach.newton:
@@ -88,8 +88,8 @@ class _Maximiser:
         return tolerances.SETTLED_BY_COMPUTING if computed else tolerances.SETTLED_BY_NEWTON
 
     def examined(self, marginal: Marginal, goal: Goal, before: Search | None = None) -> Search:
-        self.course.phase("standard errors")
-        free, going, analysis = self.course.state.free, self.approach.steps_left > 0, None
+        self.progress.phase("standard errors")
+        free, going, analysis = self.progress.state.free, self.approach.steps_left > 0, None
         rounds, setbacks, tolerable = before[3:] if before else (0, 0, 0)
         going &= rounds < tolerances.MAX_ROUNDS and setbacks <= tolerances.MAX_SETBACKS
         if isinstance(marginal, Computed) and smoothness.is_chosen(marginal.joint) and going:
@@ -112,7 +112,7 @@ class _Maximiser:
         marginal: Marginal | None = None
         if approach.newton and isinstance(start := analysis.marginal, Computed):
             if search.retuned:
-                marginal = approach.unchecked(start, self.course.state.free, _curvature(analysis))
+                marginal = approach.unchecked(start, self.progress.state.free, _curvature(analysis))
             else:
                 marginal = approach.by_climbing(start, _curvature(analysis))
             failed = not search.retuned and (marginal.theta == start.theta).all()
@@ -130,7 +130,7 @@ class _Maximiser:
         going, drawn = stop in (Stop.SETTLED, Stop.NO_NEARER), isinstance(marginal, Langevin)
         going &= approach.steps_left > 0 and search.rounds < tolerances.MAX_ROUNDS
         if search.retuned or (drawn and not self.refit and analysis.is_beyond(settled)):
-            analysis = analyse(marginal, self.course.state.free, rng, search.goal)
+            analysis = analyse(marginal, self.progress.state.free, rng, search.goal)
         if not self.refit and approach.recoupled(marginal.theta) and going:
             return approach.first()
         chains, mixing = None, Mixing(np.nan, None)
@@ -138,7 +138,7 @@ class _Maximiser:
             chains, mixing = approach.keep(marginal, own=True)
             marginal = Langevin.on(chains)
 
-        self.course.phase("likelihood")
+        self.progress.phase("likelihood")
         if going and approach.newton and not analysis.is_beyond(settled):
             marginal = approach.record(marginal.at(last_step(analysis, rng), rng))
         here = marginal.value(rng, GOAL * (3 if self.refit else 1))

@@ -22,7 +22,7 @@ from numpyro_fourier.almond.mcmc.curvature import (
 from numpyro_fourier.almond.mcmc.preconditioners import absolute
 from numpyro_fourier.almond.state.newton import ADAM, NewtonState
 
-# Squared slopes this far below the curvature mean rows that are fitted perfectly. A param that only
+# Squared scores this far below the curvature mean rows that are fitted perfectly. A param that only
 # they inform would march on until something overflowed.
 _SATURATED = 1e-9
 _SHORTEST, _LONGEST = 2.0**-60, 64.0  # multiples of a step that the search may take
@@ -50,7 +50,7 @@ def learn(
     share = xp.clip(trust, 0.0, 1.0)
     gained, paid = share[:, None] * gained, share[:, None] * paid * share
     plain = abs(hessian.information.diagonal())
-    moves = free[:size] & (bounded | ~(hessian.fisher < _SATURATED * plain))
+    moves = free[:size] & (bounded | ~(hessian.squares < _SATURATED * plain))
     sample = xp.where(moves[:, None] & moves, hessian.information - gained - gained.T + paid, 0.0)
     extra, scale = natural_scale(sample, hessian, plain, bounded)
     # Taking absolute values before averaging keeps each eigenvalue above its own noise.

@@ -92,12 +92,12 @@ class Ascent(NamedTuple):
     fresh: bool = True  # whether the curvature was measured here
 
 
-def _slope(state: Ascent, directions: Directions) -> np.ndarray:
+def _gradient(state: Ascent, directions: Directions) -> np.ndarray:
     return state.marginal.gradient @ directions.basis @ state.curvature.axes
 
 
 def _is_finished(state: Ascent, directions: Directions, least: float) -> bool:
-    gradient = _slope(state, directions)
+    gradient = _gradient(state, directions)
     least = least or (tolerances.NO_GAIN if state.marginal.cost < CHEAP else tolerances.LITTLE_GAIN)
     gain = gradient @ np.linalg.solve(state.curvature.matrix, gradient) / 2
     return not least < gain < np.inf or state.idle >= _IDLE
@@ -106,7 +106,7 @@ def _is_finished(state: Ascent, directions: Directions, least: float) -> bool:
 def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
     """One step that gains, or else a state that is idle."""
     here, curvature, radius = state[:3]
-    gradient, bounded = _slope(state, directions), directions.all_bounded
+    gradient, bounded = _gradient(state, directions), directions.all_bounded
     moves, rounding = directions.basis @ curvature.axes, 16 * epsilon() * abs(here.objective)
     for trial in range(_TRIALS):
         step = curvature.step(gradient, bounded, radius)

@@ -35,7 +35,7 @@ class _Sums(NamedTuple):
     draws: Array
     objective: Array
     score: Array
-    slope: Array
+    grad_z: Array
     latest: Array  # each chain's objective after its last move
     weight: Array  # the factor by which subsampling or frequency weights inflate the noise
 
@@ -64,12 +64,14 @@ def _observer(joint: Joint, theta: Array, like: Array) -> tuple[Any, _Sums]:
     def observe(sums: _Sums, z: Array) -> _Sums:
         found = joint.evaluate(theta, z)
         healthy = xp.isfinite(found.total + found.score.sum(1))
-        slope = finite(found.slope) * found.weights[..., None]
-        new = (xp.ones(len(z)), found.total, found.score, slope)
+        grad_z = finite(found.grad_z) * found.weights[..., None]
+        new = (xp.ones(len(z)), found.total, found.score, grad_z)
         new = select(healthy, new, tuple(map(xp.zeros_like, new)))
-        draws, objective, score, slope = (s + x.sum(0) for s, x in zip(sums, new, strict=False))
+        draws, objective, score, grad_z = (s + x.sum(0) for s, x in zip(sums, new, strict=False))
         weight = xp.maximum(joint.subsampling, found.weights[0].max(initial=1.0) / len(z))
-        return _Sums(draws, objective, score, slope, xp.where(healthy, found.total, np.nan), weight)
+        return _Sums(
+            draws, objective, score, grad_z, xp.where(healthy, found.total, np.nan), weight
+        )
 
     zero, zeros = xp.zeros(()), (xp.zeros_like(theta), xp.zeros_like(like[0]), xp.zeros(len(like)))
     return observe, _Sums(zero, zero, *zeros, zero)
@@ -93,7 +95,7 @@ def _refresh(joint: Joint, settings: Settings, state: ALMONDState, batch: _Batch
         unit_weight = schedules.forgetting(8 * old.visits)
     elif joint.structure.pattern is not None:
         unit_weight = xp.where(_is_far(state, settings), 1.0, weight)
-    tuning = chains.learn(joint.structure, old, hessian, z, found.slope, unit_weight)
+    tuning = chains.learn(joint.structure, old, hessian, z, found.grad_z, unit_weight)
     optim_state = batch.optim_state
     if settings.optim is None:
         shift = gaussian(joint.structure, old.factor).solve(xp.moveaxis(old.cross, -1, 0))
@@ -126,7 +128,7 @@ def _newton_step(
         used = used._replace(inverse=earlier.inverse, trust=earlier.trust)
     share = xp.clip(used.trust, 0.0, 1.0)
     # The latents' gradient has mean zero, and cancels the part of the score that is linear in it.
-    pull = gaussian(joint.structure, old.factor).solve(sums.slope)
+    pull = gaussian(joint.structure, old.factor).solve(sums.grad_z)
     control = share * (old.cross * pull[..., None]).sum((0, 1))
     gradient = xp.concatenate([sums.score[:size] + control, sums.score[size:]]) / sums.draws
     change, used = newton.propose(used, gradient, state.step, joint.subsampling > 1)
@@ -150,7 +152,7 @@ def _newton_step(
         inverse=fresh.inverse,
         trust=fresh.trust,
         velocity=xp.where(multiple != 1, 0.0, used.velocity),
-        travelled=used.travelled + multiple * carried,
+        displacement=used.displacement + multiple * carried,
     )
     return theta + multiple * change, gradient, used, multiple != 1
 
@@ -176,7 +178,7 @@ def step(joint: Joint, state: ALMONDState, settings: Settings) -> tuple[ALMONDSt
         batch = _Batch(batch.position[:, rows], tuning, batch.optim_state)
     old = batch.tuning
     if settings.optim is None:
-        shift = _follow(joint, old, batch.optim_state.travelled) - old.anchor
+        shift = _follow(joint, old, batch.optim_state.displacement) - old.anchor
         moved = old._replace(centre=old.centre + shift) if structure.pattern is not None else old
         batch = _Batch(batch.position + shift, moved, batch.optim_state)
 
@@ -209,7 +211,7 @@ def step(joint: Joint, state: ALMONDState, settings: Settings) -> tuple[ALMONDSt
     loss, tuning = -sums.objective / sums.draws, batch.tuning
     if settings.optim is None:
         tried, gradient, optim_state, cut = _newton_step(joint, state, old, batch, sums)
-        tuning = tuning._replace(anchor=_follow(joint, tuning, batch.optim_state.travelled))
+        tuning = tuning._replace(anchor=_follow(joint, tuning, batch.optim_state.displacement))
         ok = _all_finite(loss, gradient, tried)
     else:
         gradient, cut = xp.where(state.free, -sums.score / sums.draws, 0.0), xp.asarray(False)

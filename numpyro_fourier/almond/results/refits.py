@@ -17,7 +17,7 @@ from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim import quasi_newton
 from numpyro_fourier.almond.optim.analysis import Analysis, is_projected
 from numpyro_fourier.almond.optim.approach import Approach
-from numpyro_fourier.almond.optim.loop import Course
+from numpyro_fourier.almond.optim.loop import Progress
 from numpyro_fourier.almond.optim.maximum import maximise
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.optim.tolerances import CONVERGED, ROUGH, SETTLED_BY_COMPUTING
@@ -141,10 +141,10 @@ class Refit:
                 joint, old.theta, rng, len(old.position), self.settings.optim is None
             )
             state = replace(state, free=old.free, strengths=joint.programs.strengths)
-            with Course(False) as course:
-                course.record(start.with_optimiser(state, self.settings.optim))
+            with Progress(False) as progress:
+                progress.record(start.with_optimiser(state, self.settings.optim))
                 call = joint.programs.call
-                approach = Approach(course, joint, call, self.settings, _MAX_STEPS, compute, rng)
+                approach = Approach(progress, joint, call, self.settings, _MAX_STEPS, compute, rng)
                 findings, here = maximise(approach, ROUGH, refit=True)[:2]
         except (FloatingPointError, ValueError):  # impossible estimates for these data, or diverged
             return None

@@ -13,6 +13,7 @@ import numpy as np
 from numpyro_fourier.almond.marginal.exact import Exact
 from numpyro_fourier.almond.marginal.protocol import Information, Marginal, Value
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws
+from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim.analysis import Analysis, directions_of, penalties_of
 from numpyro_fourier.almond.optim.boundaries import Findings
@@ -52,7 +53,7 @@ def moments(
     return {name: flat[slots[name]] for name in names}, z.mT @ z / z.shape[1]
 
 
-def state_with(chains: Chains, inner: ALMONDState, fixed: Params, optim: Any) -> ALMONDState:
+def _state_with(chains: Chains, inner: ALMONDState, fixed: Params, optim: Any) -> ALMONDState:
     """A state of the user's own model at these chains, from which ``run`` can go on."""
     joint, theta, z, tuning = chains
     rng, z = np.random.default_rng(inner.key), z[: len(inner.position)]
@@ -74,19 +75,26 @@ def _two_sided(samples: np.ndarray) -> np.ndarray:
 
 
 class RestrictedFit(ALMONDFit):
-    """``inner`` is the fit of the model with flat priors, and ``chains`` are at the estimates."""
+    """``inner`` is the fit of the model with flat priors, and ``programs`` are the user's model."""
 
     def __init__(
         self,
         inner: ALMONDFit,
+        programs: Programs,
         names: list[str],
-        covariances: np.ndarray,
-        chains: Chains,
-        state: ALMONDState,
+        fixed: Params,
         labels: Labels,
         rng: Rng,
     ) -> None:
-        self._inner, space, maximum = inner, state.space, inner._maximum
+        self._inner, space, maximum = inner, programs.space, inner._maximum
+        means, covariances = moments(inner._here.marginal, names, rng)
+        theta = space.ravel(inner._programs.space.unravel(inner._chains.theta) | means)
+        joint = start.examine(programs, theta)
+        joint = joint.with_programs(strengths=inner._programs.strengths[len(names) :])
+        chains = assessment.started(joint, theta, len(inner.result.state.position), rng)
+        state = _state_with(chains, inner.result.state, fixed, inner._settings.optim)
+        assessment.check_request(joint, state, False, labels)
+
         marginal = assessment.marginal_at(chains, maximum.mixing)[0]
         directions, old = directions_of(marginal, state.free, rng), maximum.findings
         places = space.unravel(np.arange(space.size))

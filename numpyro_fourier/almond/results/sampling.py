@@ -52,7 +52,7 @@ def _corrected(
 
     def evaluate(z: np.ndarray) -> Particles:
         found = joint.evaluate(theta, moving.carried(x, z))
-        return Particles(z, found.units, moving.pulled(x, found.slope))
+        return Particles(z, found.units, moving.pulled(x, found.grad_z))
 
     old, about = (
         evaluate(chains.position),

@@ -18,7 +18,7 @@ class NewtonState(NamedTuple):
     inverse: Array  # a square root of its inverse
     trust: Array  # for each param, how much of the latents' predicted response is real
     velocity: Array
-    travelled: Array  # the sum of the steps that the latents have been asked to follow
+    displacement: Array  # the sum of the steps that the latents have been asked to follow
     bounded: Array  # the params that act as logarithms or logits
     remaining: Array  # the nats that the last full step promised
     adam: Any

@@ -38,7 +38,7 @@ class _Sums:
         self.weights, count, shape = chains.weights, len(moving.steps), moving.centre.shape
         self.hessian, self.squares, self.total_squares = np.zeros((3, groups, count, count))
         self.scores = np.zeros((groups, count, shape[0]))
-        self.slope = np.zeros((groups, *shape))
+        self.grad_z = np.zeros((groups, *shape))
         self.gradient, self.matrix_draws, self.gradient_draws = np.zeros((groups, count)), 0, 0
 
     def _chunks(self, z: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -49,12 +49,12 @@ class _Sums:
             yield flat[first : first + length], marks[:, first : first + length]
 
     def _differences(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each draw: its Hessian, each unit's scores, and its slope.
+        """For each draw: its Hessian, each unit's scores, and its gradient in the latents.
 
         Central differences, because automatic second derivatives are blind to kinks.
         """
         (joint, theta), moving, n = self.chains[:2], self.moving, len(z)
-        velocity, slope = moving.velocity(z), joint.evaluate(theta, z).slope
+        velocity, grad_z = moving.velocity(z), joint.evaluate(theta, z).grad_z
         x = np.array([moving.steps, -moving.steps])[..., None]
         rows = (theta + x * self.directions.T).reshape(-1, len(theta)).repeat(n, 0)
         found = joint.evaluate(rows, (z + x[..., None, None] * velocity).reshape(-1, *z.shape[1:]))
@@ -64,39 +64,39 @@ class _Sums:
             return ((above - below) / (2 * x[0, ..., None])).swapaxes(0, 1)
 
         # The second part stands for the curvature of the transport's log determinant.
-        turning = change(found.slope) + moving.transposed(slope).swapaxes(0, 1).reshape(
+        turning = change(found.grad_z) + moving.transposed(grad_z).swapaxes(0, 1).reshape(
             n, len(x[0]), -1
         )
         heavy = (velocity * self.weights[:, None]).swapaxes(0, 1).reshape(turning.shape)
         hessian = change(found.score) @ self.directions + turning @ heavy.mT
-        return hessian, change(found.units) + moving.gain[..., 0] * moving.traces, slope
+        return hessian, change(found.units) + moving.gain[..., 0] * moving.traces, grad_z
 
     def add(self, z: np.ndarray, to_matrix: bool) -> None:
         for part, marks in self._chunks(z):
             found = self.chains.joint.evaluate(self.chains.theta, part)
-            controls = self.moving.controls(part, found.slope) @ self.weights
+            controls = self.moving.controls(part, found.grad_z) @ self.weights
             score = found.score @ self.directions + controls.T
             self.gradient += marks @ score
             self.total_squares += np.tensordot(marks, score[:, None] * score[..., None], 1)
             if to_matrix:
-                hessian, scores, slope = self._differences(part)
+                hessian, scores, grad_z = self._differences(part)
                 self.hessian += np.tensordot(marks, hessian, 1)
                 self.squares += np.tensordot(marks, (scores * self.weights) @ scores.mT, 1)
                 self.scores += np.tensordot(marks, scores, 1)
-                self.slope += np.tensordot(marks, slope, 1)
+                self.grad_z += np.tensordot(marks, grad_z, 1)
         self.gradient_draws += z.shape[1]
         self.matrix_draws += z.shape[1] * to_matrix
 
     def _mean_hessian(self) -> np.ndarray:
         """Less its linear part in the latents, where that cuts the variance.
 
-        The slope has mean zero, and for a Gaussian posterior gives each draw's offset exactly.
+        That gradient has mean zero, and for a Gaussian gives each draw's offset exactly.
         """
         structure, moving = self.chains.joint.structure, self.moving
         means, step = self.hessian / self.matrix_draws, epsilon() ** 0.2
         if not (structure.smooth and has_matrix(structure)):
             return means
-        offsets = step * moving.about.solve(self.slope / self.matrix_draws)
+        offsets = step * moving.about.solve(self.grad_z / self.matrix_draws)
         ends = moving.centre + np.concatenate([-offsets, offsets])
         found = np.concatenate([self._differences(z)[0] for z, _ in self._chunks(ends[None])])
         reduced = means - (found[: len(means)] - found[len(means) :]) / (2 * step)

@@ -53,16 +53,16 @@ class Transport(NamedTuple):
             return np.broadcast_to(self.shift[:, None], (len(self.shift), *z.shape))
         return self.shift[:, None] + self.about.solve(self._changes(z - self.centre))
 
-    def transposed(self, slope: np.ndarray) -> np.ndarray:
-        """A slope times the derivative of each velocity in z."""
+    def transposed(self, grad_z: np.ndarray) -> np.ndarray:
+        """A gradient times the derivative of each velocity in z."""
         if not self.change.size:
-            return np.zeros((len(self.shift), *slope.shape))
-        return self._changes(self.about.solve(slope))
+            return np.zeros((len(self.shift), *grad_z.shape))
+        return self._changes(self.about.solve(grad_z))
 
-    def controls(self, z: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    def controls(self, z: np.ndarray, grad_z: np.ndarray) -> np.ndarray:
         """What the motion adds to each unit's score. By Stein's identity it has mean zero."""
-        found = np.einsum("pud,nud->pnu", self.shift, slope)
-        stretch = np.einsum("pnud,nud->pnu", self.transposed(slope), z - self.centre)
+        found = np.einsum("pud,nud->pnu", self.shift, grad_z)
+        stretch = np.einsum("pnud,nud->pnu", self.transposed(grad_z), z - self.centre)
         return found + stretch + (self.gain[..., 0] * self.traces)[:, None]
 
     def carried(self, x: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -72,9 +72,9 @@ class Transport(NamedTuple):
             return z
         return z + self.about.solve(np.einsum("np,pnud->nud", x, self._changes(offset)))
 
-    def pulled(self, x: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        """The slope in z, from the slope at ``carried(x, z)``."""
-        return slope + np.einsum("np,pnud->nud", x, self.transposed(slope))
+    def pulled(self, x: np.ndarray, grad_z: np.ndarray) -> np.ndarray:
+        """The gradient in z, from that at ``carried(x, z)``."""
+        return grad_z + np.einsum("np,pnud->nud", x, self.transposed(grad_z))
 
 
 def fit_transport(
@@ -86,7 +86,7 @@ def fit_transport(
     usable, centre = structure.smooth and has_matrix(structure), pilot.mean(0)
     if usable and dim > 1:
         # A Newton step removes the noise in the mean, and mirrored draws that in the derivatives.
-        centre = centre + chains.gaussian.solve(finite(joint.evaluate(theta, pilot).slope).mean(0))
+        centre = centre + chains.gaussian.solve(finite(joint.evaluate(theta, pilot).grad_z).mean(0))
         z = np.concatenate([pilot[[0, -1]], 2 * centre - pilot[[0, -1]]])
         z = z if len(curvature.chains_needed(joint, z)) == len(z) else centre[None]
     found = complete_information(chains._replace(position=z), basis, bounded)
@@ -136,10 +136,10 @@ def _regressed(
 ) -> Transport:
     """Scale each unit's shift and stretch to leave the least variance in its score."""
     joint, theta = chains.joint, chains.theta
-    slope = joint.evaluate(theta, z).slope
+    grad_z = joint.evaluate(theta, z).grad_z
     score = joint.derivative(theta, z, directions.T, np.zeros_like(moving.shift)).units
-    a = np.einsum("pud,nud->pnu", moving.shift, slope)
-    b = moving.controls(z, slope) - a
+    a = np.einsum("pud,nud->pnu", moving.shift, grad_z)
+    b = moving.controls(z, grad_z) - a
     a, b, score = (finite(x - x.mean(1, keepdims=True)) for x in (a, b, score))
     pairs = ((a, a), (a, b), (b, b), (a, score), (b, score))
     aa, ab, bb, a_score, b_score = (np.einsum("pnu,pnu->pu", *pair) for pair in pairs)
