@@ -315,6 +315,7 @@ def test_the_bootstrap_shows_progress_and_reports_failures(capsys):
 
     # A third of the replicates have no success, and so no finite estimate.
     fit = nf.ALMOND(model).fit(KEY, np.eye(10)[0])
+    assert fit.converged and fit.params["logit"] == pytest.approx(special.logit(0.1), abs=1e-3)
     capsys.readouterr()
     with pytest.warns(UserWarning, match="replicates") as caught:
         found = fit.bootstrap(KEY, 20)["logit"]

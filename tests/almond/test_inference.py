@@ -109,11 +109,20 @@ def test_posterior_and_likelihood_on_new_data(almond):
     np.testing.assert_allclose(u.mean(0), 0.2 + 0.8 * x, atol=0.06)
     assert u.var(0).mean() == pytest.approx(0.8, rel=0.02)
     exact = stats.norm.logpdf(x, 1, np.sqrt(5)).sum()
-    found = [almond.log_marginal_likelihood(key, params, x) for key in jax.random.split(KEY, 20)]
-    scores = [(each.value - exact) / each.mcse for each in found]
-    assert 0.5 < np.sqrt(np.mean(np.square(scores))) < 1.6  # the error is honest, not just safe
+    assert almond.log_marginal_likelihood(KEY, params, x).value == pytest.approx(exact, abs=1e-8)
     with pytest.raises(MemoryError, match="GiB"):
         almond.sample_posterior(KEY, params, x, num_samples=10**11)
+
+
+def test_the_likelihood_from_chains_has_an_honest_error(almond):
+    x, params = normal_means_data(30, seed=2), {"mu": 1.0, "sd": 2.0}
+    exact, options = stats.norm.logpdf(x, 1, np.sqrt(5)).sum(), {"integration": "langevin"}
+    fits = [
+        almond.fit(key, x, fixed=params, progress_bar=False, **options).summary
+        for key in jax.random.split(KEY, 20)
+    ]
+    scores = [(each.log_likelihood - exact) / each.log_likelihood_mcse for each in fits]
+    assert 0.5 < np.sqrt(np.mean(np.square(scores))) < 1.6
 
 
 def test_ctrl_c_keeps_the_fit(almond, request):

@@ -40,6 +40,9 @@ def by_fit(almond, *args, **options):
     return fit.params, fit.summary
 
 
+by_chains = functools.partial(by_fit, integration="langevin")
+
+
 def by_run(almond, *args, **options):
     result = almond.run(KEY, 1000, *args, progress_bar=False, **options)
     summary, texts = warned(almond.summary, KEY, result, *args)
@@ -48,7 +51,8 @@ def by_run(almond, *args, **options):
     return result.params, summary
 
 
-BOTH = pytest.mark.parametrize("method", [by_fit, pytest.param(by_run, marks=pytest.mark.long)])
+slow = pytest.mark.slow
+EVERY_WAY = pytest.mark.parametrize("method", [by_fit, pytest.param(by_chains, id="by_chains"), pytest.param(by_run, marks=slow)])
 
 
 def says(summary, *words):
@@ -73,21 +77,21 @@ def test_the_estimates_are_as_near_the_maximum_as_their_monte_carlo_error_says()
     eta = x @ [-3.0, 1.0] + 4 * rng.standard_normal((300, 1))
     data = Data("logistic", x, random_mixed.respond("logistic", rng, eta))
     exact, almond = random_mixed.maximum(data), almond_for("logistic")
-    fits = [almond.fit(key, *data.args, progress_bar=False) for key in jax.random.split(KEY, 30)]
+    options = {"integration": "langevin", "progress_bar": False}
+    fits = [almond.fit(key, *data.args, **options) for key in jax.random.split(KEY, 30)]
     misses = np.array([exact.misses(fit.params) for fit in fits])
     stated = np.array([fit._analysis.solution.noise for fit in fits])
     ratios = (misses**2).mean(0) / (stated**2).mean(0)
     assert ratios.max() < stats.chi2.isf(0.001, len(fits)) / len(fits)
 
 
-@pytest.mark.slow
+@slow
 def test_a_weak_variance_is_not_taken_for_singular_short_of_its_maximum():
     data, start = random_mixed.draw(65)  # its sd is 1.4 standard errors from zero
     exact, almond = random_mixed.maximum(data), almond_for(data.family)
     for key in jax.random.split(KEY, 8):
         fit = almond.fit(key, *data.args, init_params=start, progress_bar=False)
-        assert fit.converged and not fit.summary.messages
-        assert exact.misses(fit.params).max() < 0.1
+        check_right(fit.params, fit.summary, exact)
 
 
 def forty_groups(family, level, sd, columns=None):
@@ -118,7 +122,7 @@ def test_fit_needs_no_centring(name):
     check_right(*by_fit(almond_for(data.family), *data.args), random_mixed.maximum(data))
 
 
-@pytest.mark.long
+@slow
 @pytest.mark.parametrize("name", AWKWARD)
 def test_float32_is_right_or_says_that_it_is_not(name):
     data = forty_groups(*AWKWARD[name])
@@ -133,7 +137,7 @@ def test_float32_is_right_or_says_that_it_is_not(name):
         assert says(summary, "float32") or says(summary, "still to go"), summary.messages
 
 
-@BOTH
+@EVERY_WAY
 @pytest.mark.parametrize("family", ["logistic", "poisson"])
 def test_separation_is_named(method, family):
     data = forty_groups(family, 0.5, 0.7)
@@ -143,7 +147,7 @@ def test_separation_is_named(method, family):
     assert not summary.converged and says(summary, "separation", "beta"), summary.messages
 
 
-@pytest.mark.long
+@slow
 def test_pairs_that_always_agree_have_an_infinite_sd():
     y = np.repeat(np.arange(120) < 40, 2).reshape(120, 2).astype(int)
     almond, args = almond_for("logistic"), Data("logistic", np.ones((120, 2, 1)), y).args
@@ -160,15 +164,15 @@ def test_pairs_that_always_agree_have_an_infinite_sd():
     assert not summary.converged and says(summary, "infinite", "sd"), summary.messages
 
 
-@BOTH
+@EVERY_WAY
 def test_a_scale_started_far_too_small_is_not_taken_for_zero(method):
     data = forty_groups("normal", 3.0, 1.0)
     data = data._replace(y=2e4 * data.y)
     params, summary = method(almond_for("normal"), *data.args, init_params={"sigma": 2e4})
-    if summary.converged:
-        check_right(params, summary, random_mixed.maximum(data))
+    if method is by_run:  # whose steps cannot leave, since the gradient vanishes there
+        assert not summary.converged and says(summary, "trapped", "sd"), summary.messages
     else:
-        assert says(summary, "trapped", "sd"), summary.messages
+        check_right(params, summary, random_mixed.maximum(data))
 
 
 def test_a_maximum_at_zero_is_a_boundary():
@@ -181,7 +185,7 @@ def test_a_maximum_at_zero_is_a_boundary():
     assert np.isnan(summary.standard_errors).tolist() == [name == "sd" for name in summary.names]
 
 
-@pytest.mark.slow
+@slow
 def test_latents_with_two_narrow_modes():
     rng = np.random.default_rng(0)
     y = rng.normal(rng.normal(1, 0.7, 100) ** 2, 0.02)
@@ -199,7 +203,7 @@ def test_latents_with_two_narrow_modes():
     check_right({**params, "mu": abs(params["mu"])}, summary, exact)  # its sign is arbitrary
 
 
-@BOTH
+@EVERY_WAY
 def test_a_saddle_in_a_nuisance_is_not_a_maximum(method):
     y = np.random.default_rng(0).normal(1, 3, 100)
 
@@ -208,11 +212,11 @@ def test_a_saddle_in_a_nuisance_is_not_a_maximum(method):
         numpyro.sample("y", dist.Normal(numpyro.param("mu", 0.0), sd), obs=y)
 
     _, summary = method(nf.ALMOND(model), y)
-    if summary.converged:
-        best = stats.norm.logpdf(y, y.mean(), y.std()).sum()
-        assert summary.log_likelihood == pytest.approx(best, abs=0.1)
+    if method is by_run:
+        assert not summary.converged and says(summary, "not at a maximum"), summary.messages
     else:
-        assert says(summary, "not at a maximum"), summary.messages
+        best = stats.norm.logpdf(y, y.mean(), y.std()).sum()
+        assert summary.converged and summary.log_likelihood == pytest.approx(best, abs=0.01)
 
 
 def test_params_that_enter_as_their_sum_count_once():
@@ -232,7 +236,7 @@ def test_params_that_enter_as_their_sum_count_once():
     assert summary.aic == pytest.approx(2 - 2 * best, abs=0.2)
 
 
-@pytest.mark.slow
+@slow
 def test_twenty_draws_show_chains_that_are_stuck_apart():
     # The modes are at +-0.9 y. In 60 dimensions no chain crosses between them, though in each one
     # they are so close that R-hat is about 2.
@@ -250,7 +254,7 @@ def test_twenty_draws_show_chains_that_are_stuck_apart():
     assert not warned(sample, KEY, {}, np.zeros(60))[1]  # one mode, so no false alarm
 
 
-@pytest.mark.slow
+@slow
 def test_a_pointwise_term_of_exactly_zero_keeps_its_place():
     x, widths = np.array([0.5, -1.0, 2.0, 0.0]), np.array([2.0, 1.0, 4.0])
 
@@ -292,4 +296,4 @@ def test_a_slice_of_the_random_models():
         else:
             unfinished.append((seed, summary.messages))
     assert kinds == {"regular", "boundary", "separated"}
-    assert len(unfinished) <= 1, unfinished  # 95% must converge
+    assert not unfinished

@@ -148,6 +148,11 @@ def climb(
     if not directions.basis.size or not np.isfinite(marginal.gradient).all():
         return
     state = Ascent(marginal, curvature or measured(marginal, directions), fresh=not curvature)
+    if not (marginal.theta @ directions.basis).all():
+        # Zero is where kinks are put. NumPyro's Bernoulli has the wrong gradient at a logit of 0.
+        moves = directions.basis @ state.curvature.axes
+        nudge = epsilon() ** 0.5 * moves @ np.random.default_rng(0).standard_normal(moves.shape[1])
+        state = state._replace(marginal=marginal.nearby(marginal.theta + nudge))
     yield state
     for _ in range(_MOST_STEPS + 5 * directions.basis.shape[1]):
         if _is_finished(state, directions, least):
