@@ -25,6 +25,13 @@ def normal_means(x, num_freqs=12):
         numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
 
 
+def learned_means(x):
+    """The same, with nothing chosen."""
+    prior = nf.learned_prior("shape")
+    with numpyro.plate("units", len(x)):
+        numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
+
+
 def logistic(x, y, num_freqs=8):
     """A logistic regression with an intercept for each group. A group is a column of x and y."""
     intercept, slope = numpyro.param("intercept", 0.0), numpyro.param("slope", 0.0)

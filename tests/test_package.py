@@ -12,7 +12,7 @@ import pytest
 import numpyro_fourier as nf
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["inference", "results", "optim", "marginal", "state", "mcmc", "joint", "model"]
+LAYERS = ["inference", "results", "shapes", "optim", "marginal", "state", "mcmc", "joint", "model"]
 IMPORT = """
 import sys
 import jax, numpyro

@@ -52,7 +52,9 @@ def by_run(almond, *args, **options):
 
 
 slow = pytest.mark.slow
-EVERY_WAY = pytest.mark.parametrize("method", [by_fit, pytest.param(by_chains, id="by_chains"), pytest.param(by_run, marks=slow)])
+EVERY_WAY = pytest.mark.parametrize(
+    "method", [by_fit, pytest.param(by_chains, id="by_chains"), pytest.param(by_run, marks=slow)]
+)
 
 
 def says(summary, *words):

@@ -15,7 +15,6 @@ from scipy import sparse
 from numpyro_fourier.almond.backend import epsilon, finite, is_double
 from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
-from numpyro_fourier.almond.mcmc.draws import Rng
 
 _PLACES = 1000  # at least, so that cubic interpolation follows a series' highest frequencies
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
@@ -30,9 +29,6 @@ class Table(NamedTuple):
     others: np.ndarray  # the log density there, less the prior
     matrix: sparse.csr_array  # from the prior at the places to each unit's integral
     offsets: np.ndarray  # the logarithms of what the matrix's rows were divided by
-    nodes: np.ndarray  # (units, nodes)
-    nearest: np.ndarray  # the place nearest to each node
-    likelihood: np.ndarray  # its weight, with the prior left out
     position: np.ndarray
     free: np.ndarray
 
@@ -92,15 +88,6 @@ class Tabulated(Quadrature):
             return self
         return tabulated(self.finer, self.table.free) if found is self.finer else found
 
-    def draws(self, thetas: np.ndarray, rng: Rng) -> np.ndarray:
-        """A draw of every unit for each row of params."""
-        table, found = self.table, []
-        for theta in thetas:
-            sums = (self.nearby(theta)._prior[0].take(table.nearest) * table.likelihood).cumsum(1)
-            chosen = (sums >= sums[:, -1:] * rng.random((len(sums), 1))).argmax(1, keepdims=True)
-            found.append(np.take_along_axis(table.nodes, chosen, 1))
-        return np.stack(found)
-
 
 def _cubic(at: np.ndarray, weights: np.ndarray, count: int) -> sparse.csr_array:
     """For each row, the weighted sum of Lagrange's interpolations at fractional indices."""
@@ -150,9 +137,6 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
         there.units - there.prior,
         _cubic(at, likelihood, count),
         marginal.integrals,
-        nodes,
-        np.rint(at).astype(int),
-        likelihood,
         marginal.position,
         free,
     )

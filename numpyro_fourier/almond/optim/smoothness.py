@@ -13,6 +13,7 @@ from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.optim.analysis import Analysis, Penalty
 
 _STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothness
+STRONGEST = float(_STRENGTHS[-1])
 # The smoothest level stands for all those beyond it, so a ripple has to earn its place.
 _FLAT_BONUS = 0.5
 _LONGEST = 10.0  # the factor over which the quadratic is trusted to move the fit
@@ -27,7 +28,13 @@ def is_chosen(joint: Joint) -> bool:
     return any(site.series and site.series.auto for site in joint.sites.samples)
 
 
-def _chosen(analysis: Analysis) -> list[Penalty]:
+def has_free_series(analysis: Analysis) -> bool:
+    samples = analysis.marginal.joint.sites.samples
+    return any(samples[x.site].series and x.matrix.any() for x in analysis.penalties)
+
+
+def automatic(analysis: Analysis) -> list[Penalty]:
+    """The penalties whose strength is to be chosen."""
     samples = analysis.marginal.joint.sites.samples
     series = [(x, samples[x.site].series) for x in analysis.penalties]
     auto = [x for x, marks in series if marks and marks.auto and x.matrix.any()]
@@ -53,7 +60,7 @@ def _alternatives(
         inverse = np.linalg.inv(matrix)
         evidence = more * penalty.value + gradient @ inverse @ gradient / 2
         evidence += (rank * np.log(strength) - np.linalg.slogdet(matrix)[1]) / 2
-        bonus = _FLAT_BONUS * (strength == _STRENGTHS[-1])
+        bonus = _FLAT_BONUS * (strength == STRONGEST)
         yield evidence + bonus, inverse / units
 
 
@@ -80,7 +87,7 @@ class Search:
         """The analysis under strengths with more evidence, or None if there are none."""
         before, solution = analysis, analysis.solution
         for penalty in (
-            _chosen(analysis) if solution.gain < _NEAR + 3 * solution.nuisance_noise else ()
+            automatic(analysis) if solution.gain < _NEAR + 3 * solution.nuisance_noise else ()
         ):
             joint, information = analysis.marginal.joint, analysis.information
             strengths = np.array(joint.programs.strengths)
@@ -106,7 +113,7 @@ def averaged_covariances(analysis: Analysis) -> list[np.ndarray]:
     move along it as far as a straight line says.
     """
     found = []
-    for penalty in _chosen(analysis):
+    for penalty in automatic(analysis):
         now = analysis.marginal.joint.programs.strengths[penalty.site]
         near = _STRENGTHS[abs(np.log(_STRENGTHS / now)) < np.log(_AVERAGED)]
         evidence, covariances = zip(*_alternatives(analysis, penalty, near), strict=True)

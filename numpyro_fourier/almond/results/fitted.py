@@ -17,6 +17,7 @@ from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.arguments import bind, whole
 from numpyro_fourier.almond.model.compilation import to_model
 from numpyro_fourier.almond.model.description import describe, initial
+from numpyro_fourier.almond.model.distributions import distribution
 from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim import smoothness
@@ -27,15 +28,22 @@ from numpyro_fourier.almond.results.estimates import entries_of, intervals, norm
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.profile import profile_end
 from numpyro_fourier.almond.results.summary import summarise
+from numpyro_fourier.almond.shapes.posterior import ShapePosterior, shape_posterior
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ConvergenceWarning
 from numpyro_fourier.columns import as_numpy
 
 _EXPORTED_CHAINS = 4
 _SLOPE_STEP = 0.02  # standard errors, over which a derived quantity is as good as linear
+_NORMAL_SHAPE = (
+    "The uncertainty in the series' shape is from a normal approximation here, which is too wide "
+    "where its density is near zero. Its posterior is drawn only for one site of independent "
+    "scalar latents that share the prior, without robust or integrate_out. Otherwise use "
+    "fourier_sample with NUTS."
+)
 
 
 class Derived(NamedTuple):
-    """A function of the params, with its delta-method error and its interval."""
+    """A function of the params, with its standard error and its interval."""
 
     estimate: np.ndarray
     standard_error: np.ndarray
@@ -74,7 +82,7 @@ class ALMONDFit:
         labels: Labels,
         quiet: bool = False,
     ) -> None:
-        self._maximum = maximum
+        self._maximum, self._sampled = maximum, not robust
         self._here, self._analysis = maximum.here, maximum.findings.analysis
         self._chains, self._programs = maximum.chains, maximum.chains.joint.programs
         self._entries = entries_of(self._analysis, self._chains.theta, labels)
@@ -112,6 +120,21 @@ class ALMONDFit:
                 )
         return sampling.root_of(self._covariance)
 
+    @functools.cached_property
+    def _shape_posterior(self) -> ShapePosterior | None:
+        solution, infinite = self._analysis.solution, self._maximum.findings.infinite
+        held = solution.boundary | infinite | (solution.singular & (not solution.absorbed))
+        return shape_posterior(self._analysis, held) if self._sampled else None
+
+    def _shapes(self) -> ShapePosterior | None:
+        """The params' posterior, if a series is seen through latents. It warns of any doubt."""
+        sites = self._programs.sites
+        if not (sites.latents and smoothness.has_free_series(self._analysis)):
+            return None
+        found = self._shape_posterior
+        assessment.warn(found.complaint if found else _NORMAL_SHAPE)
+        return found
+
     def _theta_at(self, steps: np.ndarray) -> np.ndarray:
         return self._chains.theta + steps @ self._analysis.directions.basis.T
 
@@ -144,24 +167,44 @@ class ALMONDFit:
 
     @_follows_fit
     def sample_params(self, rng_key: jax.Array, num_samples: int = 1000) -> Params:
-        """Draws of every param, from a normal approximation in unconstrained space."""
-        root, rng = self._root(), backend.generator(rng_key)
-        noise = rng.standard_normal((whole(num_samples, "num_samples"), len(root)))
+        """Draws of every param, from a normal approximation in unconstrained space.
+
+        Under a learned prior they are from the params' posterior, with the penalty as a prior.
+        """
+        root, rng, count = (
+            self._root(),
+            backend.generator(rng_key),
+            whole(num_samples, "num_samples"),
+        )
+        if shapes := self._shapes():
+            return self._programs.space.params(shapes.thetas(shapes.sample(count, rng).steps))
+        noise = rng.standard_normal((count, len(root)))
         return self._programs.space.params(self._theta_at(noise @ root.T))
 
     @_follows_fit
     def derived(self, fn: Callable[[Params], Any], prob: float = 0.95) -> Derived:
-        """The estimate, standard error and interval of ``fn(params)``, a number or an array."""
-        root, space = self._root(), self._programs.space
+        """The estimate, standard error and interval of ``fn(params)``, a number or an array.
+
+        Those are by the delta method, or under a learned prior the sd and quantiles of draws.
+        """
+        root, space, tail = self._root(), self._programs.space, special.ndtr(-normal_quantile(prob))
         traced = jax.jit(lambda params: jax.lax.map(fn, params))
 
-        def evaluate(steps: np.ndarray) -> np.ndarray:
-            rows = jax.tree.map(to_model, space.params(self._theta_at(steps)))
+        def at(thetas: np.ndarray) -> np.ndarray:
+            rows = jax.tree.map(to_model, space.params(thetas))
             try:
                 found = traced(rows)
             except jax.errors.JAXTypeError:  # written in NumPy
-                found = [fn(jax.tree.map(lambda x, k=k: x[k], rows)) for k in range(len(steps))]
+                found = [fn(jax.tree.map(lambda x, k=k: x[k], rows)) for k in range(len(thetas))]
             return np.asarray(found, float)
+
+        if shapes := self._shapes():
+            found = at(np.vstack([self._chains.theta, shapes.thetas(shapes.settled().steps)]))
+            ends = np.quantile(found[1:], [tail, 1 - tail], axis=0)
+            return Derived(found[0], found[1:].std(0), *ends)
+
+        def evaluate(steps: np.ndarray) -> np.ndarray:
+            return at(self._theta_at(steps))
 
         # Every call has one number of rows, so that `fn` compiles once.
         steps = _SLOPE_STEP * np.concatenate([np.zeros((1, len(root))), root.T, -root.T])
@@ -226,9 +269,11 @@ class ALMONDFit:
         rng, start = backend.generator(rng_key), self._chains.copies(chains)
         source = sampling.conditional(start, rng)
         if uncertain:
-            source = sampling.joint_draws(
-                self._carrier, self._analysis.directions.basis, start, self._root(), rng
-            )
+            root, basis, shapes = self._root(), self._analysis.directions.basis, self._shapes()
+            if shapes:
+                source = sampling.by_shapes(shapes, start, count, rng)
+            else:
+                source = sampling.by_transport(self._carrier, basis, start, root, rng)
         groups, theta, mixing = values.collect(
             start, source, count, rng, everything, with_params=True
         )
@@ -340,7 +385,7 @@ class ALMONDFit:
         programs = self._programs
         if not backend.is_double():
             programs = jax.tree.map(lambda x: to_model(np.asarray(x)), programs)
-        return densities.distribution(programs, self.params if params is None else params, site)
+        return distribution(programs, self.params if params is None else params, site)
 
     @_follows_fit
     def band(self, site: str, grid: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
@@ -352,9 +397,12 @@ class ALMONDFit:
         if points.ndim != 1 or np.isnan(points).any():
             raise ValueError("`grid` must be a vector of values, none of them NaN.")
         self._root()
+        if shapes := self._shapes():
+            thetas = shapes.thetas(shapes.settled().steps)
+            return densities.band_of_draws(self._programs, thetas, site, points, prob)
         covariances = [self._covariance, *smoothness.averaged_covariances(self._analysis)]
         at = (self._programs, self._chains.theta, self._analysis.directions.basis)
-        return densities.band(*at, covariances, site, points, reach)
+        return densities.normal_band(*at, covariances, site, points, reach)
 
     @_follows_fit
     def to_arviz(self, rng_key: jax.Array | None = None, num_samples: int = 250) -> Any:
@@ -372,6 +420,7 @@ class ALMONDFit:
         masked = [site.name for site in self._programs.sites.samples if site.masked]
         note = (
             "The params' draws are a normal approximation about their estimates, in unconstrained "
-            "space. Each draw of the latents is from their posterior given that draw of the params."
+            "space, or under a learned prior from their posterior. Each draw of the latents is "
+            "from their posterior given that draw of the params."
         )
         return datasets.assemble(groups, known, masked, self._labels, params_draws=note)

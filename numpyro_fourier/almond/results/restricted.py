@@ -119,6 +119,7 @@ class RestrictedFit(ALMONDFit):
         maximum = Maximum(Findings(analysis, infinite, old.higher), here, chains, *maximum[3:])
         result = ALMONDRunResult(space.params(chains.theta), state, inner.result.losses)
         super().__init__(result, maximum, inner._settings, False, labels)
+        self._sampled = False  # the table needs the full likelihood's information
         self.summary = replace(
             self.summary, integration=inner.summary.integration, integrated_out=tuple(names)
         )

@@ -8,12 +8,12 @@ import numpy as np
 
 from numpyro_fourier.almond.marginal.langevin.information import transport_for
 from numpyro_fourier.almond.marginal.langevin.transport import Transport
-from numpyro_fourier.almond.marginal.tables import Tabulated
 from numpyro_fourier.almond.mcmc.chains import sweep
 from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, swept
 from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, split_hmc
 from numpyro_fourier.almond.mcmc.preconditioners import absolute
 from numpyro_fourier.almond.optim.analysis import Analysis
+from numpyro_fourier.almond.shapes.posterior import ShapePosterior
 
 _SWEEPS = 2  # that correct a draw which has been carried to other params
 _MOVES = 2  # after which few draws are left on the nodes of a quadrature
@@ -65,46 +65,33 @@ def _corrected(
     return moving.carried(x, old.position), rate
 
 
-def _by_quadrature(chains: Chains, table: Tabulated, root: np.ndarray, rng: Rng) -> Iterator[Draw]:
-    """Independent draws from the nodes, which a few moves then spread between its points."""
+def by_shapes(shapes: ShapePosterior, chains: Chains, count: int, rng: Rng) -> Iterator[Draw]:
+    """Independent draws from the nodes, which a few moves then spread between them."""
     joint, tuning, kernel = chains.joint, chains.tuning, MALA(prior_proposals=False)
-    at_once = -(-_RESAMPLED // len(chains.position))
-    while True:
-        steps = rng.standard_normal((at_once * len(chains.position), root.shape[1])) @ root.T
-        theta, z = chains.theta + steps, table.draws(chains.theta + steps, rng)
+    drawn, width = shapes.sample(count * len(chains.position), rng), len(chains.position)
+    for first in range(0, len(drawn.steps), at_once := -(-_RESAMPLED // width) * width):
+        part = drawn._make(x[first : first + at_once] for x in drawn)
+        theta, z = shapes.thetas(part.steps), shapes.latents(part, rng)
         z, acceptance, _ = sweep(
             joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), _MOVES
         )
-        yield from map(Draw, *(np.split(x, at_once) for x in (theta, z, acceptance.mean(1))))
+        yield from map(
+            Draw, *(np.split(x, len(z) // width) for x in (theta, z, acceptance.mean(1)))
+        )
 
 
-def carrier(analysis: Analysis, chains: Chains, rng: Rng) -> Tabulated | Transport | None:
+def carrier(analysis: Analysis, chains: Chains, rng: Rng) -> Transport | None:
     """How to draw the latents at params other than the estimates, if there are both."""
-    marginal, directions = analysis.marginal, analysis.directions
+    directions, moving = analysis.directions, analysis.information.moving
     if not (directions.basis.size and chains.position.size):
         return None
-    if isinstance(marginal, Tabulated):
-        return marginal
-    moving = analysis.information.moving
     return moving or transport_for(chains, directions.basis, directions.all_bounded, rng)
 
 
-def joint_draws(
-    means: Tabulated | Transport | None,
-    basis: np.ndarray,
-    chains: Chains,
-    root: np.ndarray,
-    rng: Rng,
-) -> Iterator[Draw]:
-    """The params from a normal with this root, and the latents from their posterior given those."""
-    if isinstance(means, Tabulated):
-        return _by_quadrature(chains, means, basis @ root, rng)
-    return _by_transport(means, basis, chains, root, rng)
-
-
-def _by_transport(
+def by_transport(
     moving: Transport | None, basis: np.ndarray, chains: Chains, root: np.ndarray, rng: Rng
 ) -> Iterator[Draw]:
+    """The params from a normal with this root, and the latents from their posterior given those."""
     source = draws(chains, rng)
     at_once = max(1, chains.joint.programs.width // len(chains.position))
     while True:

@@ -1,0 +1,44 @@
+"""The distribution at a site of a model, where the params alone give it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.interpreters.partial_eval import dce_jaxpr
+from numpyro import handlers
+
+from numpyro_fourier.almond.model.compilation import jitted
+from numpyro_fourier.almond.model.programs import Programs
+from numpyro_fourier.almond.model.reader import Reader
+from numpyro_fourier.almond.model.sites import Params
+
+
+def _at_site(programs: Programs, params: Params, seed: jax.Array, *, site: str) -> Any:
+    # The site's own draw takes long to trace, and only in a scan can its distribution read that.
+    own = (s for s in programs.sites.latents if s.name == site and not s.scanned)
+    latents = {s.name: jnp.zeros(s.shape + s.event) for s in own}
+    reader = Reader(programs.call, programs.sites, seed, params, latents, rows=programs.rows)
+    found = handlers.trace(reader).get_trace()[site]["fn"]
+    wrappers = dist.ExpandedDistribution | dist.MaskedDistribution
+    while isinstance(found, wrappers) or getattr(found, "describes_rows", False):
+        found = found.base_dist
+    return found
+
+
+def distribution(programs: Programs, params: Params, site: str) -> Any:
+    names = [s.name for s in programs.sites.samples if s.kind not in ("factor", "penalty")]
+    site = f"{site}_observed" if f"{site}_observed" in names else site  # as obs_mask names it
+    if site not in names:
+        raise ValueError(f"The model has no sample site '{site}'. Name one of {names}.")
+    if missing := [x.name for x in programs.space.sites if x.name not in params]:
+        raise ValueError(f"`params` lacks {missing}. Pass a value for every param of the model.")
+    read = jitted(programs.call.model.cache, _at_site, site=site)
+    inputs = (programs, {x.name: params[x.name] for x in programs.space.sites}, programs.seed)
+    jaxpr = read.trace(*inputs).jaxpr.jaxpr
+    if dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1]:  # the seed is read
+        raise ValueError(
+            f"The distribution at '{site}' depends on latents, so the params alone do not give it. "
+            "Name the site of the prior, or use predict."
+        )
+    return read(*inputs)

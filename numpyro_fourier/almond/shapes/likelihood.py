@@ -1,0 +1,209 @@
+"""The marginal likelihood as a function of a scalar prior's values, without running the model.
+
+Each unit's likelihood is tabulated once. A param that shifts or scales the latent moves the prior
+in its place, which is exact. Whatever else a param does is kept to second order.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to
+
+from numpyro_fourier.almond.backend import epsilon, finite
+from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal.quadrature import Quadrature
+from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.model.distributions import distribution
+from numpyro_fourier.almond.model.programs import Programs
+from numpyro_fourier.almond.optim.analysis import Analysis
+
+_LEVEL = len(rules.HERMITE) + 2  # 128 nodes, since draws of the prior are rougher than its estimate
+_PLACES, _PER_COEFFICIENT = 192, 8  # for the prior: several to the shortest wave of the series
+_REACH = 20.0  # sds that the places span at least, so that a draw keeps its mass among them
+_NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
+_EXACT_UNITS = 512  # the most informative. Each of the rest changes so little as to be quadratic
+_ROUNDING = 100  # times epsilon
+_AT_ONCE = 16  # nodes
+
+
+class Table(NamedTuple):
+    """For steps ``x`` from the estimates in the columns of ``basis``, and the prior's masses q."""
+
+    theta: np.ndarray
+    basis: np.ndarray
+    places: np.ndarray
+    log_widths: np.ndarray
+    centre: np.ndarray
+    affine: np.ndarray  # from x to the latent's shift, and the log of its stretch about the centre
+    rows: np.ndarray  # from q to the likelihoods of some units, over those at the estimates
+    weights: np.ndarray
+    linear: np.ndarray  # with `quadratic`, the expansion in q of all other units
+    quadratic: np.ndarray
+    cross: np.ndarray  # from q to the score that is left in x
+    gradient: np.ndarray
+    information: np.ndarray
+
+    def latents(self, x: Any, places: Any) -> Any:
+        """The values at which the likelihood under ``x`` is that of ``places`` at the estimates."""
+        shift, stretch = self.affine @ x
+        return self.centre + (places - self.centre - shift) * np.e**-stretch
+
+
+def log_likelihood(programs: Programs, table: Table, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Up to a constant and without penalties, and the prior's masses."""
+    space, z = programs.space, table.latents(x, table.places)
+    params = space.constrain(space.unravel(table.theta + table.basis @ x))
+    prior = distribution(programs, params, programs.sites.latents[0].name)
+    transform = biject_to(prior.support)
+    logs = prior.log_prob(transform(z)) + transform.log_abs_det_jacobian(z, transform(z))
+    q = jax.nn.softmax(logs + table.log_widths)
+    units = table.weights @ jnp.log(table.rows @ q) + q @ (table.linear - table.quadratic @ q / 2)
+    return units + x @ (table.gradient + table.cross @ q - table.information @ x / 2), q
+
+
+class Nodes(NamedTuple):
+    """Of shape (units, nodes). A node's posterior weight is its likelihood times the mass there."""
+
+    values: np.ndarray
+    index: np.ndarray  # among the places, with a fraction
+    likelihood: np.ndarray
+
+    def spread(self, values: np.ndarray, count: int) -> np.ndarray:
+        """For each unit, these values shared between the two places beside each node."""
+        first = np.minimum(self.index.astype(int), count - 2)
+        upper, size = values * (self.index - first), len(first) * count
+        at = (first + count * np.arange(len(first))[:, None]).ravel()
+        found = np.bincount(at, (values - upper).ravel(), size)
+        return (found + np.bincount(at + 1, upper.ravel(), size)).reshape(-1, count)
+
+    def draws(self, masses: np.ndarray, rng: Rng) -> np.ndarray:
+        """A node of every unit, for each row of the prior's masses."""
+        nearest, found = np.rint(self.index).astype(np.intp), []
+        for q in masses:
+            sums = (q.take(nearest) * self.likelihood).cumsum(1)
+            chosen = (sums >= sums[:, -1:] * rng.random((len(sums), 1))).argmax(1, keepdims=True)
+            found.append(np.take_along_axis(self.values, chosen, 1))
+        return np.stack(found)
+
+
+class Tabulation(NamedTuple):
+    table: Table  # with no `gradient` or `information` yet
+    nodes: Nodes
+    direct: np.ndarray  # the columns of the basis that act otherwise than through the prior
+    quadrature: Quadrature  # without penalties, and to check the table against
+
+
+def _quadrature(analysis: Analysis) -> Quadrature | None:
+    """None unless the latents are scalars under one prior that a series shapes."""
+    marginal = analysis.marginal
+    joint, theta, programs = marginal.joint, marginal.theta, marginal.joint.programs
+    site, *others = joint.sites.latents
+    if others or joint.packing.dim > 1 or not site.drawable or joint.packing.num_units < 2:
+        return None
+    params = programs.space.params(theta)
+    try:
+        priors = [distribution(programs, params, site.name)]
+    except ValueError:  # it depends on discrete latents
+        return None
+    for series in (site.series for site in joint.sites.samples if site.series):
+        params[f"{series.name}_coefs"] = params[f"{series.name}_coefs"] + 1
+    priors.append(distribution(programs, params, site.name))
+    if priors[0].shape() or all(map(np.array_equal, *map(jax.tree.leaves, priors))):
+        return None
+    found = marginal if isinstance(marginal, Quadrature) else None
+    if not (found := found or Quadrature.about(joint, theta, marginal.position[:1])):
+        return None
+    kept = [site.kind != "penalty" for site in joint.sites.samples]
+    joint = joint.with_programs(strengths=programs.strengths * kept)
+    found = Quadrature(joint, theta, found.placement, max(found.level, _LEVEL), found.floor)
+    return found.placed() if found.affords(found.level) else None
+
+
+def _likelihoods(marginal: Quadrature, theta: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, Any]:
+    """Each unit's log-likelihood given rows of latents, and the terms in no unit."""
+    parts = np.array_split(z, -(-len(z) // _AT_ONCE))
+    found = [marginal.joint.evaluate(theta, part, prior=True) for part in parts]
+    rest = found[0].total[0] - found[0].units[0] @ found[0].weights[0]
+    return np.concatenate([x.units - x.prior for x in found]).T, rest
+
+
+def _is_direct(marginal: Quadrature, step: np.ndarray) -> tuple[bool, bool]:
+    """Whether a step changes the units' likelihoods, and whether the terms in no unit."""
+    z, size = marginal.position[:1], abs(marginal.weights * marginal.integrals) + 1
+    (old, rest), (new, later) = (_likelihoods(marginal, marginal.theta + x, z) for x in (0, step))
+    limit = _ROUNDING * epsilon()
+    in_units = not (abs(new - old)[:, 0] <= limit * (size + abs(old[:, 0]))).all()
+    return in_units, not abs(later - rest) <= limit * (size.sum() + abs(rest))
+
+
+def _places(marginal: Quadrature, values: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Even on a sinh scale: the places, their widths, and each value's index and width."""
+    low, middle, high = np.quantile(marginal.position, [0.16, 0.5, 0.84])
+    sd = (high - low) / 2
+    t = np.arcsinh((values - middle) / sd)
+    likely, least = t[marginal.shares.T > _NEGLIGIBLE], np.arcsinh(_REACH)
+    ends = min(likely.min(), -least), max(likely.max(), least)
+    even, spacing = np.linspace(*ends, count, retstep=True)
+    widths = (sd * spacing * np.cosh(x) for x in (even, t))
+    return middle + sd * np.sinh(even), next(widths), (t - ends[0]) / spacing, next(widths)
+
+
+def tabulate(analysis: Analysis, chosen: np.ndarray) -> Tabulation | None:
+    """For the ``chosen`` coordinates of the analysis, if the model allows it."""
+    if not (marginal := _quadrature(analysis)):
+        return None
+    theta, weights, basis = marginal.theta, marginal.weights, analysis.directions.basis[:, chosen]
+    z, size = marginal.placement.points(marginal.rule.nodes), basis.shape[1]
+    count = max(_PLACES, _PER_COEFFICIENT * (len(chosen) - analysis.directions.reported))
+    values, shares, logs = z[..., 0].T, marginal.shares.T, _likelihoods(marginal, theta, z)[0]
+    places, widths, index, own_widths = _places(marginal, values, count)
+    offsets = marginal.placement.log_volume() - marginal.integrals
+    likelihood = np.exp(logs + marginal.rule.log_weights + offsets[:, None]) / own_widths
+    inside = (index >= 0) & (index <= count - 1)
+    nodes = Nodes(values, np.clip(index, 0, count - 1), finite(likelihood) * inside)
+    rows = nodes.spread(nodes.likelihood, count)
+
+    mean = np.average((shares * values).sum(1), weights=weights)
+    # A model's own scale stretches about zero, unless the latents lie far from there.
+    centre = mean * (abs(mean) > marginal.position.std())
+    scale = analysis.information.scale[chosen]
+    steps, direct = (
+        epsilon() ** 0.3 / scale,
+        np.array([_is_direct(marginal, x) for x in (basis / scale).T]),
+    )
+    affine, cross = np.zeros((2, size)), np.zeros((size, count))
+    if direct[:, 0].any():
+        nudge = epsilon() ** 0.3 * marginal.placement.factor[:, 0]
+        moving = finite(_likelihoods(marginal, theta, z + nudge)[0] - logs) / nudge
+        features = np.stack([moving, moving * (values - centre)])
+        heavy = (features * shares * weights[:, None]).reshape(2, -1)
+        regression = np.linalg.pinv(heavy @ features.reshape(2, -1).T, hermitian=True) @ heavy
+    for k in np.flatnonzero(direct[:, 0]):
+        there = _likelihoods(marginal, theta + steps[k] * basis[:, k], z)[0]
+        score = finite(there - logs) / steps[k]
+        affine[:, k] = regression @ score.ravel()
+        score -= np.tensordot(affine[:, k], features, 1)
+        score -= (shares * score).sum(1, keepdims=True)
+        cross[k] = weights @ nodes.spread(nodes.likelihood * score, count)
+
+    # A unit says the more, the further its posterior is from the prior.
+    order = np.argsort(-(shares * nodes.likelihood).sum(1))
+    exact, rest = order[:_EXACT_UNITS], order[_EXACT_UNITS:]
+    table = Table(
+        theta,
+        basis,
+        places,
+        np.log(widths),
+        np.asarray(centre),
+        affine,
+        rows[exact],
+        weights[exact],
+        2 * weights[rest] @ rows[rest],
+        rows[rest].T * weights[rest] @ rows[rest],
+        cross,
+        np.zeros(size),
+        np.zeros((size, size)),
+    )
+    return Tabulation(table, nodes, direct.any(1), marginal)

@@ -1,0 +1,224 @@
+"""Draws of all the params, with each penalty as a prior and any automatic smoothness free."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
+from numpyro_fourier.almond.backend import epsilon
+from numpyro_fourier.almond.mcmc import hamiltonian
+from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.mcmc.preconditioners import absolute
+from numpyro_fourier.almond.model.compilation import jitted, to_model
+from numpyro_fourier.almond.model.programs import Programs
+from numpyro_fourier.almond.optim import smoothness
+from numpyro_fourier.almond.optim.analysis import Analysis
+from numpyro_fourier.almond.shapes.likelihood import Table, Tabulation, log_likelihood, tabulate
+
+_CHAINS, _ROUND = 16, 64  # and draws of each, between looks at their agreement
+_MOST_ROUNDS = 4
+_ENOUGH, _TOO_FEW = 250, 80  # effective draws: a band's end to 1/6 and 1/3 of an sd
+_MIXED = 1.1  # split R-hat
+_PROBABILITIES = (0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97)  # where the prior's cdf is watched
+_CHECKS, _FAITHFUL = 12, 1.0  # draws at which the table is tried, and nats that it may scatter
+_INSIDE = 0.95  # of the range of the smoothness, within which the chains start
+
+
+class _Prior(NamedTuple):
+    """Normal in the steps from the estimates, given a strength for each row of ``series``."""
+
+    origin: np.ndarray  # the estimates
+    gradient: np.ndarray
+    precision: np.ndarray
+    series: np.ndarray  # the diagonal of each penalty whose strength is free, at a strength of 1
+    known: np.ndarray  # about how much the data add to that diagonal
+    scale: np.ndarray
+
+
+def _log_posterior(programs: Programs, table: Table, prior: _Prior, y: jax.Array) -> tuple:
+    """A coefficient is non-centred as far as its prior outweighs the data, to spare a funnel."""
+    y, logits = jnp.split(y, [len(prior.origin)])
+    levels = np.log(smoothness.STRONGEST) * jnp.tanh(logits / 2)
+    free, penalty = prior.series.any(0), jnp.exp(levels) @ prior.series
+    sds = jnp.where(free, penalty + prior.known, 1.0) ** -0.5
+    x = jnp.where(free, y * sds - prior.origin, y / prior.scale)
+    value, q = log_likelihood(programs, table, x)
+    total = value + x @ (prior.gradient - prior.precision @ x / 2) + jnp.log(sds).sum()
+    total += ((prior.series > 0).sum(1) @ levels - penalty @ (y * sds) ** 2) / 2
+    return total - 2 * jnp.logaddexp(logits / 2, -logits / 2).sum(), (x, q, value)
+
+
+def _trajectories(programs: Programs, table: Table, prior: _Prior, *inputs: Any) -> Any:
+    return hamiltonian.trajectories(lambda y: _log_posterior(programs, table, prior, y), *inputs)
+
+
+class Draws(NamedTuple):
+    """By chain and then draw, or with those merged."""
+
+    steps: np.ndarray  # from the estimates, in the table's basis
+    masses: np.ndarray
+    log_likelihood: np.ndarray
+
+
+@dataclass
+class ShapePosterior:
+    """Its draws do not depend on the user's key, which only chooses among them."""
+
+    tabulation: Tabulation
+    sampler: hamiltonian.Sampler
+    rounds: list[Draws] = field(default_factory=list)
+    complaint: str | None = None
+    _settled: int = 0  # rounds
+
+    @property
+    def _by_chain(self) -> Draws:
+        return Draws(*(np.concatenate(x, 1) for x in zip(*self.rounds, strict=True)))
+
+    def thetas(self, steps: np.ndarray) -> np.ndarray:
+        return self.tabulation.table.theta + steps @ self.tabulation.table.basis.T
+
+    def sample(self, count: int, rng: Rng) -> Draws:
+        """Without repeats, from as many rounds as that needs."""
+        size = max(self._settled, -(-count // (_CHAINS * _ROUND)))
+        while len(self.rounds) < size:
+            self.rounds.append(Draws(*self.sampler.run(_ROUND)))
+        pool = (np.concatenate(np.concatenate(x)) for x in zip(*self.rounds[:size], strict=True))
+        chosen = rng.permutation(size * _CHAINS * _ROUND)[:count]
+        return Draws(*(x[chosen] for x in pool))
+
+    def settled(self) -> Draws:
+        """The draws whose convergence was judged."""
+        return self.sample(self._settled * _CHAINS * _ROUND, np.random.default_rng(0))
+
+    def latents(self, draws: Draws, rng: Rng) -> np.ndarray:
+        """From the nodes, one row for each draw."""
+        table, nodes = self.tabulation[:2]
+        rows = zip(draws.steps, nodes.draws(draws.masses, rng), strict=True)
+        return np.array([table.latents(x, z) for x, z in rows])
+
+    def _agreement(self) -> tuple[float, float]:
+        """The worst R-hat and effective size, in the density and in what the likelihood reads.
+
+        Different coefficients and bases give one density, so they need not agree themselves.
+        """
+        steps, masses, _ = self._by_chain
+        cdf = masses.cumsum(-1)
+        at = np.searchsorted(cdf.mean((0, 1)), _PROBABILITIES)
+        watched = np.concatenate([cdf[..., at], steps[..., self.tabulation.direct]], -1)
+        return split_gelman_rubin(watched).max(), abs(effective_sample_size(watched)).min()
+
+    def _scatter(self) -> float:
+        """Of the table's log-likelihood about the model's own."""
+        rng, marginal = np.random.default_rng(0), self.tabulation.quadrature
+        draws = self.sample(_CHECKS, rng)
+        exact = [marginal.at(theta, rng).objective for theta in self.thetas(draws.steps)]
+        return float(np.std(exact - draws.log_likelihood))
+
+    def settle(self) -> None:
+        while self._settled < _MOST_ROUNDS:
+            self._settled += 1
+            self.rounds.append(Draws(*self.sampler.run(_ROUND)))
+            rhat, effective = self._agreement()
+            if rhat < _MIXED and effective > _ENOUGH:
+                break
+        if not (rhat < _MIXED and effective > _TOO_FEW):
+            self.complaint = (
+                f"The draws of the prior's shape have not converged (split R-hat {rhat:.3g}, "
+                f"{effective:.0f} effective draws), so its band and intervals are rough. Use fewer "
+                "frequencies, or fourier_sample with NUTS."
+            )
+        elif not (scatter := self._scatter()) < _FAITHFUL:
+            self.complaint = (
+                f"The draws of the params rest on a likelihood that is off by about {scatter:.2g} "
+                "nats, since the data say so little of them. Their band and intervals are rough. "
+                "Use fourier_sample with NUTS."
+            )
+
+
+def _prior(analysis: Analysis, chosen: np.ndarray, origin: np.ndarray) -> tuple[_Prior, np.ndarray]:
+    """And the estimates, in the sampler's coordinates."""
+    joint, scale, size = analysis.marginal.joint, analysis.information.scale[chosen], len(origin)
+    strengths, automatic = joint.programs.strengths, smoothness.automatic(analysis)
+    gradient, precision, series, now = np.zeros(size), np.zeros((size, size)), [], []
+    for penalty in analysis.penalties:
+        matrix = penalty.matrix[np.ix_(chosen, chosen)]
+        if any(penalty is x for x in automatic):
+            series.append(matrix.diagonal())
+            now.append(strengths[penalty.site])
+        else:
+            gradient += strengths[penalty.site] * penalty.gradient[chosen]
+            precision += strengths[penalty.site] * matrix
+    rows = np.reshape(series, (len(now), size))
+    free, penalty = rows.any(0), np.array(now) @ rows
+    # Kass and Wasserman's unit information prior bounds any ridge, and costs a share of 1 / units.
+    units = joint.weights(analysis.marginal.theta, analysis.marginal.position).sum()
+    precision += np.diag((~free & (precision.diagonal() == 0)) * scale**2 / units)
+    variance = analysis.solution.covariance.diagonal()[chosen]
+    known = free * np.maximum(1 / np.where(variance > 0, variance, np.inf) - penalty, 0.0)
+    levels = np.clip(np.log(now) / np.log(smoothness.STRONGEST), -_INSIDE, _INSIDE)
+    penalty = smoothness.STRONGEST**levels @ rows
+    start = np.r_[origin * np.sqrt(penalty + known), 2 * np.arctanh(levels)]
+    return _Prior(origin, gradient, precision, rows, known, scale), start
+
+
+def _completed(
+    analysis: Analysis, chosen: np.ndarray, found: Tabulation, prior: _Prior, advance: Any
+) -> tuple[Table, np.ndarray]:
+    """The table with the gradient and information that it lacks, and the likelihood's whole."""
+    table, size, strengths = (
+        found.table,
+        len(prior.origin),
+        analysis.marginal.joint.programs.strengths,
+    )
+    flat = prior._replace(
+        gradient=0 * prior.gradient, precision=0 * prior.precision, series=0 * prior.series
+    )
+    step = epsilon() ** 0.2
+    y = np.pad(step * np.eye(size), ((0, 0), (0, len(prior.series))))
+    _, gradients = hamiltonian.evaluate(advance(table, flat), np.concatenate([-y, y]), _CHAINS)
+    below, above = np.split(gradients[:, :size] * prior.scale, 2)
+    own = (below - above) * prior.scale[:, None] / (2 * step)
+    own = (own + own.T) / 2
+
+    observed = analysis.information.matrix.mean(0) - sum(
+        strengths[x.site] * x.matrix for x in analysis.penalties
+    )
+    gradient = found.quadrature.gradient @ table.basis - (below + above).mean(0) / 2
+    units = np.outer(prior.scale, prior.scale)
+    lacking = (observed[np.ix_(chosen, chosen)] - own) * np.outer(found.direct, found.direct)
+    values, vectors = np.linalg.eigh(lacking / units)
+    lacking = vectors * np.maximum(values, 0) @ vectors.T * units
+    return table._replace(gradient=gradient * found.direct, information=lacking), own + lacking
+
+
+def shape_posterior(analysis: Analysis, held: np.ndarray) -> ShapePosterior | None:
+    """With the ``held`` reported coordinates at their estimates. None if there can be no table."""
+    chosen = ~np.pad(held, (0, analysis.directions.basis.shape[1] - len(held)))
+    if analysis.directions.projected or not (found := tabulate(analysis, chosen)):
+        return None
+    programs = analysis.marginal.joint.programs
+    compiled = jitted(programs.call.model.cache, _trajectories, outermost=True)
+
+    def advance(table: Table, prior: _Prior) -> Any:
+        fixed = jax.device_put(jax.tree.map(to_model, (table, prior)))
+        return lambda *inputs: compiled(programs, *fixed, *map(to_model, inputs))
+
+    prior, start = _prior(analysis, chosen, found.table.theta @ found.table.basis)
+    table, information = _completed(analysis, chosen, found, prior, advance)
+    free, size = prior.series.any(0), len(prior.origin)
+    strengths = smoothness.STRONGEST ** np.tanh(start[size:] / 2)
+    penalty = strengths @ prior.series
+    sds = np.where(free, penalty + prior.known, prior.scale**2) ** -0.5
+    root = np.eye(len(start))
+    factor = absolute(information, prior.scale, 1)
+    precision = factor @ factor.T + prior.precision + np.diag(penalty)
+    root[:size, :size] = np.linalg.cholesky(np.linalg.inv(precision * np.outer(sds, sds)))
+    rng = np.random.default_rng(0)
+    sampler = hamiltonian.Sampler(advance(table, prior), np.tile(start, (_CHAINS, 1)), root, rng)
+    sampler.warm_up()
+    posterior = ShapePosterior(found._replace(table=table), sampler)
+    posterior.settle()
+    return posterior
