@@ -14,9 +14,12 @@ from scipy import special
 from numpyro_fourier import global_sites
 from numpyro_fourier.density.components import declare_penalty, with_first
 from numpyro_fourier.density.distribution import FourierBasis
-from numpyro_fourier.density.sinh_arcsinh import SinhArcsinhTransform
+from numpyro_fourier.density.cubic import CubicTransform
 
 _NUM_FREQS = 12  # more than noisy data resolve, so that the smoothness sets the detail
+# Times the squared skew. The cubic's least slope is then a quarter of that at zero: enough of an
+# edge to follow an exponential, and smooth enough for quadrature.
+_CUBE = 4 / 9
 # Normal scores for a trapezoidal rule, with several to the shortest wave of the series.
 _SCORES = np.linspace(-9.0, 9.0, 257)
 
@@ -40,7 +43,7 @@ def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
     return "logit_", [transforms.SigmoidTransform(), transforms.AffineTransform(low, high - low)]
 
 
-def _moments(coefs: Array, warp: SinhArcsinhTransform) -> tuple[Array, Array]:
+def _moments(coefs: Array, warp: CubicTransform) -> tuple[Array, Array]:
     """The mean and sd of the warp of a series on a standard normal."""
     angles = np.pi * np.outer(np.arange(len(coefs)), 2 * special.ndtr(_SCORES) - 1)
     cos, sin = np.cos(angles), np.sin(angles)
@@ -57,7 +60,7 @@ def learned_prior(
 ) -> FourierBasis:
     """Declare a distribution of unknown shape, with nothing to choose, for ALMOND or SVI.
 
-    It is a Fourier series on a sinh-arcsinh base, which has its own skew and tail weight. Both are
+    It is a Fourier series on a cubic of a normal, which has its own skew and tail weight. Both are
     shrunk towards the normal, by as much as :meth:`ALMOND.fit` finds best by evidence. The params
     ``f"{name}_mean"`` and ``f"{name}_sd"`` are the whole distribution's. The nuisance parameters
     ``f"{name}_coefs"`` and ``f"{name}_base_coefs"`` hold its shape.
@@ -88,7 +91,7 @@ def learned_prior(
     declare_penalty(name, jnp.sum((np.arange(len(coefs))[:, None] * coefs) ** 2), "auto", True)
     shape = global_sites.global_param(f"{name}_base_coefs", jnp.zeros(2), nuisance=True)
     declare_penalty(f"{name}_base", jnp.sum(shape**2), "auto", True)
-    warp = SinhArcsinhTransform(shape[0], jnp.exp(shape[1]))
+    warp = CubicTransform(shape[0], _CUBE * shape[0] ** 2 + shape[1] ** 2)
     own_mean, own_sd = _moments(coefs, warp)
     place = transforms.AffineTransform(mean - sd * own_mean / own_sd, sd / own_sd)
     return FourierBasis(coefs, dist.TransformedDistribution(dist.Normal(), [warp, place, *link]))

@@ -131,15 +131,16 @@ def observed(
         return axes.in_basis(matrix, error)
     if _is_kinked(axes, used, matrix, signs, rng):
         return axes.in_basis(*_across_kinks(axes, fine, directions.all_bounded, signs, rng))
-    if (
-        _relative_error(matrix + np.diag(least), error, axes.axes[: directions.reported or None])
-        < _GOOD
-    ):
-        return axes.in_basis(matrix, error)
-    first, axes = (
-        axes.in_basis(matrix, error),
-        _Axes(axes.in_basis(matrix, error)[0], directions, complete),
-    )
-    matrix, least = axes.matrix(fine, False)
-    error = np.maximum(abs(matrix @ signs - axes.probe(check, signs)), least)
-    return axes.in_basis(matrix, error) if np.isfinite(error).all() else first
+    found = axes.in_basis(matrix, error)
+    # Again along the eigenvectors just found: by a far cheaper rule if there is one, then finely.
+    for rule, against in [(used, fine), (fine, check)][4 * used.cost > fine.cost :]:
+        listed = axes.axes[: directions.reported or None]
+        if _relative_error(matrix + np.diag(least), error, listed) < _GOOD:
+            break
+        axes = _Axes(found[0], directions, complete)
+        matrix, least = axes.matrix(rule, False)
+        error = np.maximum(abs(matrix @ signs - axes.probe(against, signs)), least)
+        if not np.isfinite(error).all():
+            break
+        found = axes.in_basis(matrix, error)
+    return found

@@ -20,12 +20,14 @@ _PLACES = 1000  # at least, so that cubic interpolation follows a series' highes
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
 _NUDGE = 0.01  # of every free param at once, to see what it changes
 _MISMATCH = 0.01  # the mean relative error of interpolated changes, past which priors differ
+_EXCESS = 0.5  # nats that the units may gain from a prior whose mass seems to be over 1
 _ROUNDING = 100  # times epsilon
 _MOST_ENTRIES = 2**26
 
 
 class Table(NamedTuple):
     places: np.ndarray  # (rows, units, 1), ascending when flattened
+    widths: np.ndarray  # of the trapezoidal rule on those
     others: np.ndarray  # the log density there, less the prior
     matrix: sparse.csr_array  # from the prior at the places to each unit's integral
     offsets: np.ndarray  # the logarithms of what the matrix's rows were divided by
@@ -53,7 +55,9 @@ class Tabulated(Quadrature):
     @property
     def objective(self) -> float:
         found = float(self.weights @ self.integrals + self._prior[1])
-        return found if math.isfinite(found) else -math.inf
+        # A peak narrower than the places can seem to have any mass, and a climb would seek it.
+        excess = (self.table.widths @ self._prior[0] - 1) * self.weights.sum()
+        return found if math.isfinite(found) and excess < _EXCESS else -math.inf
 
     @cached_property
     def gradient(self) -> np.ndarray:
@@ -119,7 +123,8 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
     ends = np.arcsinh(
         (np.array([nodes[likely].min(), nodes[likely].max()]) - middle) / (high - low)
     )
-    places = (middle + (high - low) * np.sinh(np.linspace(*ends, count))).reshape(-1, units, 1)
+    even, spacing = np.linspace(*ends, count, retstep=True)
+    places = (middle + (high - low) * np.sinh(even)).reshape(-1, units, 1)
 
     def index(x: np.ndarray) -> np.ndarray:
         found = (np.arcsinh((x - middle) / (high - low)) - ends[0]) / (ends[1] - ends[0])
@@ -128,12 +133,16 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
     there = joint.evaluate(theta, places, prior=True)
     at, prior = index(nodes), np.exp(there.prior).ravel()
     # Taking the prior out as it will be put back leaves the integrals here exactly as they are.
-    density = _cubic(at.reshape(-1, 1), np.ones((at.size, 1)), count) @ prior
+    reader = _cubic(at.reshape(-1, 1), np.ones((at.size, 1)), count)
+    # Beside a sharp edge the cubic may dip to nothing, which would inflate the likelihood.
+    floor = np.exp(np.interp(at.ravel(), np.arange(count), there.prior.ravel()))
+    density = np.maximum(reader @ prior, floor / 2)
     likelihood = np.where(
         likely & (density > 0).reshape(at.shape), shares / density.reshape(at.shape), 0
     )
     table = Table(
         places,
+        (high - low) * spacing * np.cosh(even),
         there.units - there.prior,
         _cubic(at, likelihood, count),
         marginal.integrals,
@@ -148,4 +157,5 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
         np.diff(pair.prior, axis=0),
     )
     shared = abs(guess - actual).mean() <= _MISMATCH * abs(actual).mean()
-    return found if shared and np.isfinite(table.others).all() else marginal
+    usable = np.isfinite(table.others).all() and found.objective > -math.inf
+    return found if shared and usable else marginal
