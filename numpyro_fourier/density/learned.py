@@ -13,8 +13,8 @@ from scipy import special
 
 from numpyro_fourier import global_sites
 from numpyro_fourier.density.components import declare_penalty, with_first
-from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.cubic import CubicTransform
+from numpyro_fourier.density.distribution import FourierBasis
 
 _NUM_FREQS = 12  # more than noisy data resolve, so that the smoothness sets the detail
 # Times the squared skew. The cubic's least slope is then a quarter of that at zero: enough of an
@@ -37,7 +37,8 @@ def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
     if math.isinf(low) and math.isinf(high):
         return "", []
     if math.isinf(high):
-        return "log_", [transforms.ExpTransform(), *[transforms.AffineTransform(low, 1.0)] * bool(low)]
+        shift = [transforms.AffineTransform(low, 1.0)] if low else []
+        return "log_", [transforms.ExpTransform(), *shift]
     if math.isinf(low):
         return "log_", [transforms.ExpTransform(), transforms.AffineTransform(high, -1.0)]
     return "logit_", [transforms.SigmoidTransform(), transforms.AffineTransform(low, high - low)]

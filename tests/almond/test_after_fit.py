@@ -349,8 +349,9 @@ def no_effect(x):
 
 @pytest.mark.parametrize(
     ("held", "num_replicates"),
-    [pytest.param(True, 30, marks=slow), pytest.param(False, None, marks=pytest.mark.long)],
+    [(True, 30), (False, None)],
 )
+@slow
 def test_a_variance_of_zero_is_tested_by_bootstrap(almond, held, num_replicates):
     x = 2 + 1.07 * stats.zscore(X)
     null = fitted(almond, x, fixed={"sd": 0.0}) if held else fitted(no_effect, x)

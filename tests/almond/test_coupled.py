@@ -78,7 +78,7 @@ def test_a_saved_fit_of_a_large_unit_resumes(tmp_path):
     np.testing.assert_allclose(after[:2], before, rtol=1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["verbagg", "grouseticks", "sp500"])
 def test_published_models(name):
     problem = getattr(coupled, name)()

@@ -27,7 +27,7 @@ from tests.almond.models import (
     num_units,
 )
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 def test_masks_factors_and_scales():

@@ -15,7 +15,7 @@ from problems.exact import integrate, maximise, normal, same
 from problems.mixed import positive
 from tests.almond.models import KEY, fit, num_units
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 def check_everything(almond, exact, *args):

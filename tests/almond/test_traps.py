@@ -14,7 +14,7 @@ from scipy import stats
 import numpyro_fourier as nf
 from tests.almond.models import KEY, fit, normal_means, normal_means_data, normal_means_exact
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 def test_tiny_batches_do_not_bias_the_fit():

@@ -51,7 +51,7 @@ def test_every_kind_of_argument_serves_in_every_call():
     whole_path(Case(model, args, exact), y=list(Y), **scalars)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_dicts_and_keywords_keep_the_order_that_they_come_in():
     def model(y, first, **rest):
         regress([*first.values(), *rest.values()], y)
@@ -87,7 +87,7 @@ def test_a_new_numpy_scalar_does_not_trace_the_model_again():
 
 
 # Near 1e9 all these data sets round to the same float32 numbers.
-@pytest.mark.parametrize("centre", [0.0, pytest.param(1e9, marks=pytest.mark.long)])
+@pytest.mark.parametrize("centre", [0.0, pytest.param(1e9, marks=pytest.mark.slow)])
 def test_evaluate_gives_the_loss_of_the_rows_that_it_is_given(centre):
     x, other = centre + np.random.default_rng(1).uniform(-10, 10, (2, 100))
     almond = nf.ALMOND(shifted, num_chains=16)

@@ -118,14 +118,8 @@ class Image(dist.Distribution):
         return noise.log_prob(z) - transform.log_abs_det_jacobian(z, value)
 
 
-@pytest.mark.parametrize(
-    "table",
-    [
-        pytest.param(SCALARS, id="0d", marks=pytest.mark.slow),
-        pytest.param(VECTORS, id="1d", marks=pytest.mark.slow),
-        pytest.param(MATRICES, id="2d", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("table", [SCALARS, VECTORS, MATRICES], ids=["0d", "1d", "2d"])
 def test_latents(table):
     # Each latent is observed on its unconstrained scale, so a wrong Jacobian shifts its mean.
     rng, supports, data = np.random.default_rng(0), {}, {}

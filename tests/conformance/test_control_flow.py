@@ -87,7 +87,7 @@ def switching(y, reverse=False):
     scan(transition, 0, y, reverse=reverse)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_states_of_a_hidden_markov_model_follow_forward_backward():
     rng = np.random.default_rng(1)
     y = rng.normal(2.0 * (np.cumsum(rng.random(60) < 0.2) % 2), 1)
@@ -150,7 +150,7 @@ def weighted_walks(name, where):
     return Case(model, (SERIES, COUNTS), maximise(pointwise, **{f"{name}_drift": 2.0}))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_frequency_weights_around_scan_and_constant_inside_it():
     one_call(together(weighted_walks("a", "around"), weighted_walks("b", "constant")))
 

@@ -196,7 +196,7 @@ def volatility():
     return Case(model, (returns,), maximise(likelihood, step=0.4))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "examples",
     [

@@ -50,7 +50,7 @@ def test_another_constraint_is_refused(path):
         other.load(path, X)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [lambda: optax.adam(0.05, mu_dtype=jnp.bfloat16), lambda: optax.noisy_sgd(1e-3, key=0)],
@@ -96,7 +96,7 @@ def test_exceptions_cross_between_processes(result):
         assert copy.result.params == result.params and copy.result.state.step == 10
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_used_almond_crosses_between_processes(almond, result):
     copy, state = pickle.loads(pickle.dumps((almond, result.state)))
     assert go_on(copy, state).params == go_on(almond, result.state).params

@@ -242,7 +242,7 @@ def test_frequency_weights_on_a_latent_are_right_or_refused():
         nf.ALMOND(normal_means, AutoNormal(normal_means)).init(KEY, *args)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_unobserved_counts_drop_out():
     rng = np.random.default_rng(2)
     y, seen = rng.poisson(rng.gamma(3, 1, 40)), rng.random(40) < 0.7

@@ -16,7 +16,7 @@ import numpyro_fourier as nf
 from tests.almond.models import normal_means, normal_means_data, normal_means_exact
 from tests.conformance.path import KEY, check
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 X = normal_means_data()
 ON_A_MESH = """

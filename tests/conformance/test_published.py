@@ -46,13 +46,13 @@ def test_a_cholesky_factor_counts_only_its_free_element():
     assert fit.summary.aic == pytest.approx(2 * 6 - 2 * case.exact.log_likelihood, abs=0.2)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wine", "kidney"])
 def test_run(name):
     whole_path(published(getattr(problems, name)()), steps=2000)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_run_in_float64(x64):
     case = published(problems.bcg())
     found = whole_path(case)

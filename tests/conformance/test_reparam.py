@@ -98,13 +98,10 @@ def around_the_model(case, config):
     return case._replace(model=handlers.reparam(case.model, config))
 
 
-AROUND = pytest.mark.parametrize(
-    "whole",
-    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.long)],
-    ids=["site", "model"],
-)
+AROUND = pytest.mark.parametrize("whole", [False, True], ids=["site", "model"])
 
 
+@pytest.mark.slow
 @AROUND
 def test_linear_reparameterisers(whole):
     case = together(*(linear(name, {} if whole else LINEAR) for name in LINEAR))
@@ -114,6 +111,7 @@ def test_linear_reparameterisers(whole):
         check_means(found.draws[name], mean, np.sqrt(0.8))
 
 
+@pytest.mark.slow
 @AROUND
 def test_angular_reparameterisers(whole):
     case = together(*(make({} if whole else ANGULAR) for make in (circular, projected)))

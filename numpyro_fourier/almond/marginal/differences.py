@@ -29,6 +29,7 @@ class Resolutions(NamedTuple):
     coarse: list["Computed"]  # from the cheapest to the one that the fit used
     fine: "Computed"
     check: "Computed"  # against which to try the fine one
+    refinable: bool = True  # whether a second attempt is worth its cost
 
 
 def _relative_error(matrix: np.ndarray, error: np.ndarray, axes: np.ndarray) -> float:
@@ -77,7 +78,8 @@ class _Axes:
         else:
             step = self.step**2
             found = self.central(marginal, self.step * np.eye(len(self.lengths))) / self.step
-        return (found + found.T) / 2, epsilon() ** 0.45 + step * self.curvature / 6
+        rounding = epsilon() ** 0.45 * np.minimum(self.lengths, 1.0)
+        return (found + found.T) / 2, rounding + step * self.curvature / 6
 
     def in_basis(self, matrix: np.ndarray, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.back.T @ matrix @ self.back, self.back.T * error @ self.back
@@ -98,7 +100,7 @@ def _is_kinked(
 
 
 def _across_kinks(
-    axes: _Axes, marginal: "Computed", bounded: np.ndarray, signs: np.ndarray, rng: Rng
+    axes: _Axes, marginal: "Computed", bounded: np.ndarray, narrow: np.ndarray, rng: Rng
 ) -> tuple[np.ndarray, np.ndarray]:
     """A kink, as in median regression, has curvature only on average over a range."""
     steps = axes.wide
@@ -108,14 +110,19 @@ def _across_kinks(
     found, shorter = (
         axes.central(marginal, np.diag(x), rng) / x[:, None] for x in (steps, steps / 2)
     )
-    return (found + found.T) / 2, abs(found - shorter).diagonal()
+    # Along a smooth axis, half the step leaves a quarter of the gap to the narrow difference.
+    gap, half = (abs(x - narrow).diagonal() for x in (found, shorter))
+    smooth, error = half < gap / 3, abs(found - shorter).diagonal()
+    trust = np.where(smooth, epsilon(), 1.0)[:, None]
+    found = (trust * found + (trust * found).T) / (trust + trust.T)
+    return np.where(np.outer(smooth, smooth), narrow, found), np.where(smooth, _GOOD * half, error)
 
 
 def observed(
     resolutions: Resolutions, directions: Directions, complete: Complete, rng: Rng
 ) -> tuple[np.ndarray, np.ndarray]:
     """The information and its error, as matrices in the coordinates of the basis."""
-    (coarse, fine, check), count = resolutions, directions.basis.shape[1]
+    (coarse, fine, check, refinable), count = resolutions, directions.basis.shape[1]
     signs = np.random.default_rng(0).choice([-1.0, 1.0], count)
     guess = complete.shifted + np.diag(complete.extra - directions.all_bounded)
     axes, costly = _Axes(guess, directions, complete), count * fine.cost > _COSTLY
@@ -130,10 +137,11 @@ def observed(
     if not np.isfinite(error).all():
         return axes.in_basis(matrix, error)
     if _is_kinked(axes, used, matrix, signs, rng):
-        return axes.in_basis(*_across_kinks(axes, fine, directions.all_bounded, signs, rng))
+        return axes.in_basis(*_across_kinks(axes, fine, directions.all_bounded, matrix, rng))
     found = axes.in_basis(matrix, error)
     # Again along the eigenvectors just found: by a far cheaper rule if there is one, then finely.
-    for rule, against in [(used, fine), (fine, check)][4 * used.cost > fine.cost :]:
+    attempts = [(used, fine)] * (4 * used.cost < fine.cost) + [(fine, check)]
+    for rule, against in attempts * refinable:
         listed = axes.axes[: directions.reported or None]
         if _relative_error(matrix + np.diag(least), error, listed) < _GOOD:
             break

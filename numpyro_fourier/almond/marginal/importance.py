@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.placement import Placement, turned
 from numpyro_fourier.almond.marginal.protocol import Integration
 from numpyro_fourier.almond.marginal.quadrature import Accuracy, Quadrature
@@ -55,6 +56,10 @@ class Importance(Quadrature):
 
     def _first_level(self) -> int:
         return 0
+
+    def resolutions(self) -> Resolutions:
+        """Chains are a cheaper way to better curvature than more points are."""
+        return super().resolutions()._replace(refinable=False)
 
     def _widened(self) -> None:
         return None

@@ -5,10 +5,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from numpyro_fourier.almond.marginal.computed import Computed
-from numpyro_fourier.almond.marginal.protocol import Directions, Information, Marginal
+from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
+from numpyro_fourier.almond.marginal.protocol import Directions, Information, Marginal, StoppingRule
+from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim.errors import Solution, solve
-from numpyro_fourier.almond.optim.tolerances import SETTLED_BY_NEWTON, Distance, Goal
+from numpyro_fourier.almond.optim.tolerances import ROUGH_ERRORS, SETTLED_BY_NEWTON, Distance, Goal
 
 MAX_REPORTED = 1024
 MAX_NUISANCE, _SUBSPACE = 128, 32
@@ -16,6 +18,7 @@ _WORK = 3e8  # numbers to evaluate before settling for the error reached
 _TRUSTED = 0.03  # the relative noise at which the observed information and BHHH count alike
 _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable
 _ACCEPTABLE = (1.5, 3.0)  # multiples of the goal, for the standard errors and the estimates
+_CHAINS = 32
 _USABLE = 0.25  # the relative noise in standard errors up to which they can guide a step
 
 
@@ -147,6 +150,23 @@ def by_score_squares(marginal: Computed, directions: Directions) -> Analysis:
     return Analysis.of(marginal, directions, squares, penalties)
 
 
+def _by_chains_if_better(found: Analysis, goal: Goal, rule: StoppingRule) -> Analysis:
+    """Fixed nodes give poor curvature at a kink, or where the latents hold most information.
+
+    Chains that move with the params may do better. They get a fixed seed, so that no key matters.
+    """
+    marginal, directions, information, solution, penalties = found
+    if not (isinstance(marginal, Quadrature) and not any(x.matrix.any() for x in penalties)):
+        return found
+    noiseless = _solve(information._replace(matrix=information.matrix.mean(0)[None]), directions)
+    if solution.mc_error < max(ROUGH_ERRORS, goal.errors) and solution.rank == noiseless.rank:
+        return found
+    rng = np.random.default_rng(0)
+    drawn = Langevin.on(marginal.chains(_CHAINS, rng)[0]).information(directions, rng, rule)
+    other = Analysis.of(marginal, directions, information._replace(matrix=drawn.matrix), penalties)
+    return min(found, other, key=lambda x: (-x.solution.rank, x.solution.mc_error))
+
+
 def analyse(
     marginal: Marginal, free: np.ndarray, rng: Rng, goal: Goal, only_if_near: bool = False
 ) -> Analysis:
@@ -186,5 +206,11 @@ def analyse(
             "gradient" if gradient and solution.mc_error < _USABLE else "matrix" if matrix else None
         )
 
-    found = variance_reduced(marginal.information(directions, rng, rule))
-    return Analysis.of(marginal, directions, found, penalties)
+    observed = marginal.information(directions, rng, rule)
+    found = Analysis.of(marginal, directions, variance_reduced(observed), penalties)
+    if found.information is not observed:  # BHHH is steady, but may be far from the truth
+        error = max(found.solution.mc_error, _solve(observed, directions).mc_error)
+        return found._replace(solution=found.solution._replace(mc_error=error))
+    if only_if_near and found.is_beyond(SETTLED_BY_NEWTON):
+        return found
+    return _by_chains_if_better(found, goal, rule)

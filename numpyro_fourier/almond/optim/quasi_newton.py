@@ -23,6 +23,7 @@ _TRIALS = 24  # each a quarter as long as the last
 _DOUBLINGS = 6
 _IDLE = 4  # steps running that gain nothing beyond rounding
 _FLATTER = 0.1  # Powell's bound on how far one step may lower the curvature along it
+_ILL_CONDITIONED = 1e13  # as the matrix becomes where a param runs off
 _MOST_STEPS = 150  # and five for each param
 
 
@@ -63,7 +64,8 @@ class Curvature(NamedTuple):
             share = (1 - _FLATTER) * old / (old - new)
             change, new = share * change + (1 - share) * expected, _FLATTER * old
         matrix = self.matrix - np.outer(expected, expected) / old + np.outer(change, change) / new
-        return self._replace(matrix=matrix) if np.isfinite(matrix).all() else self
+        usable = np.isfinite(matrix).all() and np.linalg.cond(matrix) < _ILL_CONDITIONED
+        return self._replace(matrix=matrix) if usable else self
 
     def errors(self) -> np.ndarray:
         """Columns of one standard error each, in the coordinates."""
