@@ -4,6 +4,7 @@ One more difference, in a random direction, of another length and on a finer rul
 matrix times that direction. What it leaves shows rounding, truncation and the rule's error at once.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ _WEAKEST = 0.05  # share of the complete-data information that is assumed before
 class Resolutions(NamedTuple):
     """The same likelihood by rules of several sizes."""
 
-    coarse: list["Computed"]  # from the cheapest to the one that the fit used
+    coarse: Sequence["Computed"]  # from the cheapest to the one that the fit used
     fine: "Computed"
     check: "Computed"  # against which to try the fine one
     refinable: bool = True  # whether a second attempt is worth its cost
@@ -123,7 +124,7 @@ def observed(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The information and its error, as matrices in the coordinates of the basis."""
     (coarse, fine, check, refinable), count = resolutions, directions.basis.shape[1]
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], count)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (count,))
     guess = complete.shifted + np.diag(complete.extra - directions.all_bounded)
     axes, costly = _Axes(guess, directions, complete), count * fine.cost > _COSTLY
     truth, used = axes.probe(fine, signs), coarse[-1]

@@ -123,7 +123,7 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
     ends = np.arcsinh(
         (np.array([nodes[likely].min(), nodes[likely].max()]) - middle) / (high - low)
     )
-    even, spacing = np.linspace(*ends, count, retstep=True)
+    even, spacing = np.linspace(ends[0], ends[1], count, retstep=True)
     places = (middle + (high - low) * np.sinh(even)).reshape(-1, units, 1)
 
     def index(x: np.ndarray) -> np.ndarray:

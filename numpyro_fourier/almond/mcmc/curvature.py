@@ -79,13 +79,13 @@ def quadratic_precision(joint: Joint, theta: Array, z: Array, weights: Array) ->
     structure, pattern = joint.structure, joint.structure.pattern
     if pattern is None or len(pattern.directions) <= _passes_by_term(structure):
         return measure(joint, theta, z, np.zeros((0, 0)), weights).precision
-    count, step = len(structure.components), _LONG_STEP * max(1.0, abs(z).max())
+    count, step = len(structure.components), _LONG_STEP * float(abs(z).max(initial=1.0))
     along = np.zeros((count + 1, z.size))
     for k, part in enumerate(structure.components):
         along[k, part.slots] = 1.0
     rows = [(i, j) for j in range(count + 1) for i in range(min(j + 1, count))]
-    dz, moves = (along[list(x)].reshape(-1, *z.shape[1:]) for x in zip(*rows, strict=True))
-    at, dz = joint.packing.unpack(z + step * moves), joint.packing.unpack(dz)
+    lines, moves = (along[list(x)].reshape(-1, *z.shape[1:]) for x in zip(*rows, strict=True))
+    at, dz = joint.packing.unpack(z + step * moves), joint.packing.unpack(lines)
     slopes, found = (
         joint.programs.tangents(theta, at, dz, len(rows))[1],
         np.zeros(len(pattern.rows)),

@@ -197,8 +197,8 @@ class Programs:
         if spare := -len(z) % self._nodes_at_once:
             z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
         once = np.eye(1, len(z))[0]  # the terms in no unit are the same in every row
-        options = {"shared": (packing, theta), "width": self._nodes_at_once}
-        return self.run(_weighted_scores, z, weights, once, **options).sum(0)
+        shared, width = (packing, theta), self._nodes_at_once
+        return self.run(_weighted_scores, z, weights, once, shared=shared, width=width).sum(0)
 
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
@@ -304,7 +304,7 @@ def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
     return jax.jvp(lambda z: _evaluate(programs, theta, z).grad_z, (z,), (dz,))[1]
 
 
-def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tuple[Array, Array]:
+def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tuple[Any, Any]:
     latents = {name: x[0] for name, x in packing.unpack(z[None]).items()}
     terms = programs.terms(programs.space.unravel(theta), latents)[0]
     rest = {name: x for name, x in terms.items() if name not in dict(packing.term_axes)}

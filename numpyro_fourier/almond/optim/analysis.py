@@ -191,8 +191,8 @@ def analyse(
         if only_if_near and (far or solution.nuisance_gain > 0.1) and solution.mc_error < _USABLE:
             return None
         # More draws may show that a direction is not flat after all.
-        doubt = (2 if joint.structure.pattern is None else 4) * solution.singular.any()
-        noise = max(solution.noise.max(initial=0.0), solution.nuisance_noise / 2)
+        doubt = (2 if joint.structure.pattern is None else 4) * bool(solution.singular.any())
+        noise = float(solution.noise.max(initial=solution.nuisance_noise / 2))
         shortfalls = (
             max(solution.mc_error / goal.errors / slack, doubt * (not solution.absorbed)),
             noise / goal.estimates / slack,

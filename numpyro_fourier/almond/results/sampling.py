@@ -13,7 +13,7 @@ from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, swept
 from numpyro_fourier.almond.mcmc.kernels import MALA, Particles, choose, metropolis, split_hmc
 from numpyro_fourier.almond.mcmc.preconditioners import absolute
 from numpyro_fourier.almond.optim.analysis import Analysis
-from numpyro_fourier.almond.shapes.posterior import ShapePosterior
+from numpyro_fourier.almond.shapes.posterior import Draws, ShapePosterior
 
 _SWEEPS = 2  # that correct a draw which has been carried to other params
 _MOVES = 2  # after which few draws are left on the nodes of a quadrature
@@ -70,7 +70,7 @@ def by_shapes(shapes: ShapePosterior, chains: Chains, count: int, rng: Rng) -> I
     joint, tuning, kernel = chains.joint, chains.tuning, MALA(prior_proposals=False)
     drawn, width = shapes.sample(count * len(chains.position), rng), len(chains.position)
     for first in range(0, len(drawn.steps), at_once := -(-_RESAMPLED // width) * width):
-        part = drawn._make(x[first : first + at_once] for x in drawn)
+        part = Draws(*(x[first : first + at_once] for x in drawn))
         theta, z = shapes.thetas(part.steps), shapes.latents(part, rng)
         z, acceptance, _ = sweep(
             joint, kernel, theta, z, rng, tuning, np.exp(tuning.log_step), _MOVES

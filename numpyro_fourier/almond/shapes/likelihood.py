@@ -67,20 +67,20 @@ class Nodes(NamedTuple):
     """Of shape (units, nodes). A node's posterior weight is its likelihood times the mass there."""
 
     values: np.ndarray
-    index: np.ndarray  # among the places, with a fraction
+    at: np.ndarray  # among the places, with a fraction
     likelihood: np.ndarray
 
     def spread(self, values: np.ndarray, count: int) -> np.ndarray:
         """For each unit, these values shared between the two places beside each node."""
-        first = np.minimum(self.index.astype(int), count - 2)
-        upper, size = values * (self.index - first), len(first) * count
+        first = np.minimum(self.at.astype(int), count - 2)
+        upper, size = values * (self.at - first), len(first) * count
         at = (first + count * np.arange(len(first))[:, None]).ravel()
         found = np.bincount(at, (values - upper).ravel(), size)
         return (found + np.bincount(at + 1, upper.ravel(), size)).reshape(-1, count)
 
     def draws(self, masses: np.ndarray, rng: Rng) -> np.ndarray:
         """A node of every unit, for each row of the prior's masses."""
-        nearest, found = np.rint(self.index).astype(np.intp), []
+        nearest, found = np.rint(self.at).astype(np.intp), []
         for q in masses:
             sums = (q.take(nearest) * self.likelihood).cumsum(1)
             chosen = (sums >= sums[:, -1:] * rng.random((len(sums), 1))).argmax(1, keepdims=True)
