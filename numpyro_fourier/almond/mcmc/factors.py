@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.sparse import csgraph
 from scipy.sparse.linalg import splu
 
 from numpyro_fourier.almond.model.sparsity import MAX_DENSE, Pattern
 
 _MOST_BORDER = 2**25  # entries of a dense block of the inverse
+_SPARSEST_BAND = 2  # numbers in a band for each entry of the matrix
 _KEPT_FACTORS = 3  # a step uses the last factor and the new one
 _SMALL_CORNER, _FULL_CORNER = 48, 0.1  # the rows, or the share of entries, of a dense last block
 
@@ -118,6 +120,35 @@ class Bordered:
         return found
 
 
+class Banded:
+    """LAPACK's Cholesky factor of a band, which suits a time series far better than SuperLU."""
+
+    def __init__(self, order: np.ndarray, band: np.ndarray) -> None:
+        self._order, self._place = order, np.argsort(order)
+        self._band = linalg.cholesky_banded(band, lower=True, check_finite=False)
+        self.pivots = self._band[0, self._place] ** 2
+
+    def solve(self, x: np.ndarray) -> np.ndarray:
+        found = linalg.cho_solve_banded((self._band, True), x[self._order], check_finite=False)
+        return found[self._place]
+
+    def root(self, x: np.ndarray) -> np.ndarray:
+        lower = sparse.dia_array((self._band, -np.arange(len(self._band))), (len(x), len(x)))
+        return (lower @ x[self._order])[self._place]
+
+
+def _as_band(permuted: sparse.csc_array, entries: tuple, values: np.ndarray) -> tuple | None:
+    """An order and the lower diagonals in it, if those are nearly full."""
+    order = csgraph.reverse_cuthill_mckee(permuted, symmetric_mode=True)
+    rows, columns = np.argsort(order)[np.array(entries)]
+    depth, lower = (rows - columns).max() + 1, rows >= columns
+    if depth * len(order) > _SPARSEST_BAND * len(values):
+        return None
+    band = np.zeros((depth, len(order)))
+    band[(rows - columns)[lower], columns[lower]] = values[lower]
+    return order, band
+
+
 def _diagonal_block(permuted: sparse.csc_array) -> int:
     """The size of the leading one, if eliminating it leaves a small or dense corner, or else 0."""
     permuted.sort_indices()
@@ -129,19 +160,21 @@ def _diagonal_block(permuted: sparse.csc_array) -> int:
 
 
 @functools.lru_cache(_KEPT_FACTORS)
-def _factorise(matrix: _Matrix) -> Factor | Bordered | None:
+def _factorise(matrix: _Matrix) -> Factor | Bordered | Banded | None:
     rows, columns, _, _, order = matrix.pattern
     place = np.argsort(order)
     entries = place[rows], place[columns]
     permuted = sparse.csc_array((matrix.values, entries))
     if not np.isfinite(matrix.values).all():
         return None
-    if first := _diagonal_block(permuted):
-        try:
+    try:
+        if first := _diagonal_block(permuted):
             found = Bordered(permuted, first, entries)
-        except linalg.LinAlgError:
-            return None
-        return found if (found.pivots > 0).all() else None
+            return found if (found.pivots > 0).all() else None
+        if band := _as_band(permuted, entries, matrix.values):
+            return Banded(*band)
+    except linalg.LinAlgError:
+        return None
     try:
         lu = splu(permuted, "NATURAL", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
     except RuntimeError:  # an exact zero among the pivots
@@ -150,7 +183,7 @@ def _factorise(matrix: _Matrix) -> Factor | Bordered | None:
     return Factor(lu, pivots) if unmoved and (pivots > 0).all() else None
 
 
-def factorise(pattern: Pattern, values: np.ndarray) -> Factor | Bordered | None:
+def factorise(pattern: Pattern, values: np.ndarray) -> Factor | Bordered | Banded | None:
     """None if the matrix is not positive definite."""
     return _factorise(_Matrix(pattern, values))
 

@@ -6,7 +6,7 @@ same programs serve before the independent units are known.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,7 @@ from numpyro_fourier.almond.model.reader import (
     site_distribution,
     site_scale,
 )
+from numpyro_fourier.almond.model.scans import without_loops
 from numpyro_fourier.almond.model.sites import Params, Refused, Sites
 
 # Numbers that a call from the host should touch, so that its fixed cost hardly counts.
@@ -40,6 +41,8 @@ _CALL_SIZE = 2**15
 _BLOCK, _WIDTHS = 16, 4
 # Above this many numbers in one row, a second row at once only costs memory.
 _LARGE_ROW = 2**18
+# Above this many, leaving out the gradients pays for compiling one more program.
+_LONG_ROW = 2**16
 # Numbers that stay in cache, up to which traced evaluations are vectorised and not looped.
 _VECTOR_SIZE = 2**21
 # Numbers in a block of a quadrature's nodes, which share all that reads the params alone.
@@ -136,6 +139,8 @@ class Programs:
         """Have the programs compile side by side, the one that is needed first at the front."""
         theta = np.zeros((0, self.space.size))
         z = {site.name: np.zeros((0, *site.shape, *site.event)) for site in self.sites.latents}
+        if self.sites.size > _LONG_ROW:
+            self.prepare(_tangents, theta, z, z)
         self.prepare(_curvatures, theta, z, theta, z)
         if z:
             self.prepare(
@@ -158,7 +163,7 @@ class Programs:
 
     def tangents(self, theta: Array, z: Params, dz: Params, count: int) -> tuple[Params, Params]:
         """From the host: the terms at ``count`` rows of latents, and derivatives along ``dz``."""
-        if self.sites.size > _LARGE_ROW:  # where leaving out the gradients pays for a program more
+        if self.sites.size > _LONG_ROW:
             return self.run(_tangents, _rows(theta, count), z, dz)
         return self.curvature(theta, z, np.zeros((count, 0)), dz, reduce=_terms_of)
 
@@ -221,7 +226,8 @@ class Programs:
 
     def terms(self, params: Params, z: Params) -> tuple[Params, Params, Params]:
         """The terms, priors and scales of one row. However often it is used, it is traced once."""
-        return jitted(self.call.model.cache, _terms)(self, params, z)
+        fn = _terms_at_once if any(site.scanned for site in self.sites.latents) else _terms
+        return jitted(self.call.model.cache, fn)(self, params, z)
 
 
 def mapped(fn: Callable, xs: Any, size: int) -> Any:
@@ -264,6 +270,9 @@ def _terms(programs: Programs, params: Params, z: Params) -> tuple[Params, Param
         if (scale := site_scale(trace[site.name])) is not None:
             scales[site.name] = jnp.broadcast_to(scale, terms[site.name].shape)
     return terms, priors, scales
+
+
+_terms_at_once = partial(without_loops, _terms)
 
 
 def _total(terms: Params) -> jax.Array:

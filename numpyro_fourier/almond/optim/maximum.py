@@ -152,6 +152,8 @@ class _Maximiser:
             )
         if isinstance(marginal, Langevin):
             chains = marginal.source
+        elif self.refit and isinstance(marginal, Computed):  # whose chains nobody reads
+            chains = Chains(marginal.joint, marginal.theta, marginal.position, marginal.tuning)
         else:
             chains, mixing = approach.keep(marginal, own=not approach.newton)
         return Maximum(found, here, chains, mixing, stop)

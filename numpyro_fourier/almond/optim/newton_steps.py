@@ -12,15 +12,17 @@ _DIP = 0.3
 _AT_RISK = 1.0  # nats that an unchecked step may lose by a bound, which overstates it many times
 
 
-def _is_safe(analysis: Analysis, step: np.ndarray, rng: Rng) -> bool:
+def _is_safe(analysis: Analysis, step: np.ndarray, rng: Rng, at_risk: float = _AT_RISK) -> bool:
     """A step that is short in standard errors may yet be long where the likelihood seems flat."""
-    return bool(analysis.least_gains(step[None], rng)[0] > -_AT_RISK)
+    return bool(analysis.least_gains(step[None], rng)[0] > -at_risk)
 
 
 def newton_step(analysis: Analysis, rng: Rng) -> Marginal | None:
     """After Newton's step, or part of it, or None if every part tried loses."""
     marginal, step, gain = analysis.marginal, analysis.solution.step, analysis.solution.gain
-    if gain < SAFE_GAIN and not analysis.penalties and _is_safe(analysis, step, rng):
+    if not analysis.penalties and _is_safe(
+        analysis, step, rng, _AT_RISK if gain < SAFE_GAIN else _DIP
+    ):
         return marginal.at(analysis.theta_at(step), rng)
     goal = max(0.1, gain / 8)
     here = marginal.value(rng, goal)

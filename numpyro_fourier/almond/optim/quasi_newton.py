@@ -163,14 +163,18 @@ def climb(
 
 
 def ascend(
-    marginal: Computed, directions: Directions, rng: Rng, curvature: Curvature | None = None
+    marginal: Computed,
+    directions: Directions,
+    rng: Rng,
+    curvature: Curvature | None = None,
+    least: float = 0.0,
 ) -> Iterator[Computed | None]:
     """As ``climb``, and then on with finer methods until one passes its check at its own maximum.
 
     The last is None if no method does.
     """
     while True:
-        for state in climb(marginal, directions, rng, curvature):
+        for state in climb(marginal, directions, rng, curvature, least):
             marginal, curvature = state[:2]
             yield marginal
         axes = directions.basis @ curvature.errors() if curvature else directions.basis[:, :0]

@@ -20,7 +20,12 @@ from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.loop import Progress
 from numpyro_fourier.almond.optim.maximum import maximise
 from numpyro_fourier.almond.optim.step import Settings
-from numpyro_fourier.almond.optim.tolerances import CONVERGED, ROUGH, SETTLED_BY_COMPUTING
+from numpyro_fourier.almond.optim.tolerances import (
+    CONVERGED,
+    LITTLE_GAIN,
+    ROUGH,
+    SETTLED_BY_COMPUTING,
+)
 from numpyro_fourier.almond.results import values
 from numpyro_fourier.almond.state import start
 from numpyro_fourier.almond.state.state import ALMONDState, ConvergenceWarning
@@ -121,7 +126,8 @@ class Refit:
         if not isinstance(marginal, Computed):
             return None
         curvature = quasi_newton.Curvature.of(information.matrix.mean(0), information.scale)
-        *_, found = None, *quasi_newton.ascend(marginal.of(joint), directions, rng, curvature)
+        steps = quasi_newton.ascend(marginal.of(joint), directions, rng, curvature, LITTLE_GAIN / 2)
+        *_, found = None, *steps
         if not found:
             return None
         moved, errors = abs(found.theta - marginal.theta) @ directions.basis, curvature.errors()

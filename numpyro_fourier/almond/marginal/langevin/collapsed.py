@@ -7,6 +7,7 @@ left has so few dimensions that importance sampling serves.
 import math
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from scipy import special, stats
@@ -16,10 +17,12 @@ from numpyro_fourier.almond.mcmc.draws import Chains, Rng, draws, is_poorly_fitt
 from numpyro_fourier.almond.mcmc.preconditioners import diagonal_of
 from numpyro_fourier.almond.mcmc.site_moves import by_node, given_the_rest
 from numpyro_fourier.almond.model.crossed import Nodes
+from numpyro_fourier.almond.model.structure import BLIND_DIM
 
 _FEW = 48  # latents, beyond which a pilot cannot place a proposal well enough
 _PILOT_DRAWS, _PILOT_DRAWS_A_LATENT = 64, 8
 _DEGREES = 6  # of the proposal for the few, a Student's t
+_ALIKE = 3.0  # a ratio of variances that the noise of a pilot can explain
 _POINTS, _FIRST_DRAWS = 24, 64
 
 
@@ -69,6 +72,19 @@ class _Quadrature:
         return np.array([self(*row, rng) for row in zip(z, *self._given(z), strict=True)])
 
 
+def _proposal(chains: Chains, few: np.ndarray, offsets: np.ndarray, unit: np.ndarray) -> Any:
+    """A Student's t for the few, in these units, from pilot draws about their mean."""
+    size, rows = len(unit), np.arange(few.size) == np.flatnonzero(few)[:, None]
+    # A few pseudo-draws keep the correlations of few real ones invertible.
+    shape = (offsets.T @ offsets + 4 * np.eye(size)) / (len(offsets) + 4)
+    laplace = chains.gaussian.solve(1.0 * rows[:, None])[:, few] / np.outer(unit, unit)
+    # Outside a funnel Laplace's covariance is right, and free of the pilot's noise.
+    ratios = np.linalg.eigvals(np.linalg.solve(laplace, shape)).real
+    if size > BLIND_DIM and (abs(np.log(ratios)) < np.log(_ALIKE)).all():
+        return stats.multivariate_t(np.zeros(size), laplace * ratios.mean(), _DEGREES + 2 * size)
+    return stats.multivariate_t(np.zeros(size), shape, _DEGREES)
+
+
 def integrals(chains: Chains, nodes: Nodes, rng: Rng) -> Iterator[tuple[Integral, int]]:
     """Ever better estimates, each from twice the draws, with the evaluations so far."""
     few, count = nodes.slots == len(nodes.units), len(chains.position)
@@ -77,10 +93,10 @@ def integrals(chains: Chains, nodes: Nodes, rng: Rng) -> Iterator[tuple[Integral
     quadrature = _Quadrature(chains, nodes, pilot)
     middle, unit = pilot[:, few].mean(0), pilot[:, few].std(0)
     unit = np.where(unit > 0, unit, quadrature.width[few])
-    # A few pseudo-draws keep the correlations of few real ones invertible.
-    offsets = (pilot[:, few] - middle) / unit
-    shape = (offsets.T @ offsets + 4 * np.eye(len(unit))) / (len(pilot) + 4)
-    proposal, log_weights = stats.multivariate_t(0 * middle, shape, _DEGREES), np.zeros(0)
+    proposal, log_weights = (
+        _proposal(chains, few, (pilot[:, few] - middle) / unit, unit),
+        np.zeros(0),
+    )
     while True:
         for _ in range(max(_FIRST_DRAWS, len(log_weights)) // count + 1):
             x, z = proposal.rvs(count, rng).reshape(count, -1), chains.position.copy()
