@@ -152,8 +152,9 @@ def test_each_draw_of_the_latents_follows_its_draw_of_the_prior(bimodal):
     for f, u in ((GRID, draws["u"]), (between, np.interp(draws["u"], GRID, between))):
         mean = priors * f @ kernel / total
         sd = np.sqrt((priors * f**2 @ kernel / total - mean**2).sum(1))
-        # Draws that ignored the params would be off by several of these.
-        assert np.std(mean.sum(1) / sd) > 1.3
+        # Draws that ignored the params would have an sd of over 1.4, which is 8 errors too much.
+        assert np.std(mean.sum(1) / sd) > 1
+        assert np.std((u - mean).sum(1) / sd) == pytest.approx(1, abs=0.15)
         assert stats.kstest((u - mean).sum(1) / sd, "norm").pvalue > 0.001
 
 

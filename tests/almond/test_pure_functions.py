@@ -104,7 +104,8 @@ def test_a_step_is_newtons_unless_the_region_or_a_logarithm_bounds_it():
 def test_an_update_meets_the_secant_condition_and_stays_definite():
     curvature, step = Curvature.of(np.eye(3), np.ones(3)), np.array([1.0, 2.0, -1.0])
     change = np.array([2.0, 1.0, 0.5])
-    np.testing.assert_allclose(curvature.updated(step, change).matrix @ step, change)
+    axes, matrix, _ = curvature.updated(step, change)
+    np.testing.assert_allclose(axes @ np.linalg.solve(matrix, change @ axes), step)
     assert np.linalg.eigvalsh(curvature.updated(step, -change).matrix).min() > 0
 
 

@@ -51,6 +51,8 @@ class Analysis(NamedTuple):
         return self.marginal.theta + x @ self.directions.basis.T
 
     def least_gains(self, steps: np.ndarray, rng: Rng) -> np.ndarray:
+        if not steps.size:
+            return np.zeros(len(steps))
         return self.marginal.least_gains(self.directions.basis, self.information, steps, rng)
 
     def is_beyond(self, distance: Distance) -> bool:

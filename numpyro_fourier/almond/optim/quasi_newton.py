@@ -30,7 +30,7 @@ _MOST_STEPS = 150  # and five for each param
 class Curvature(NamedTuple):
     """The information in the coordinates is ``inv(axes @ inv(matrix) @ axes.T)``."""
 
-    axes: np.ndarray  # of about one standard error each, when they were set
+    axes: np.ndarray  # of about one standard error each
     matrix: np.ndarray
     lengths: np.ndarray  # of the axes, in complete-data standard errors
 
@@ -64,8 +64,11 @@ class Curvature(NamedTuple):
             share = (1 - _FLATTER) * old / (old - new)
             change, new = share * change + (1 - share) * expected, _FLATTER * old
         matrix = self.matrix - np.outer(expected, expected) / old + np.outer(change, change) / new
+        # Each axis keeps its own standard error, however wrong the first guess at that was.
+        unit = np.sqrt(matrix.diagonal())
+        matrix /= np.outer(unit, unit)
         usable = np.isfinite(matrix).all() and np.linalg.cond(matrix) < _ILL_CONDITIONED
-        return self._replace(matrix=matrix) if usable else self
+        return Curvature(self.axes / unit, matrix, self.lengths / unit) if usable else self
 
     def errors(self) -> np.ndarray:
         """Columns of one standard error each, in the coordinates."""
