@@ -94,7 +94,8 @@ class ALMONDRunResult(NamedTuple):
         params: The estimates, in constrained space.
         state: The state, from which the fit can go on.
         losses: For each step, the negative log joint density averaged over the chains. It is
-            not the marginal likelihood, and need not fall.
+            not the marginal likelihood, and need not fall. For a step of :meth:`ALMOND.fit` on a
+            computed likelihood, it is minus the penalised log-likelihood, up to a constant.
     """
 
     params: Params
