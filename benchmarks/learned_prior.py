@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import time
 import warnings
 
 import jax
@@ -12,7 +13,7 @@ from scipy import stats
 
 import numpyro_fourier as nf
 from benchmarks import processes
-from problems import learned_prior, mixed
+from problems import learned_prior, mixed, shape_posterior
 from problems.normal_means import PROBLEMS, distances
 
 # No default was tuned on the seeds from here on.
@@ -43,36 +44,67 @@ def seeds(count):
 
 
 def accuracy(count=20):
-    print(f"| truth, 1,000 units | converged, of {count} | median W1 | median KS | smoothness |")
-    for name, truth in PROBLEMS.items():
-        rows = []
-        for seed in seeds(count):
-            fit = fitted("normal means", truth, seed, size=1000)
-            found = distances(fit.distribution("u").cdf, truth.cdf)
-            rows.append((fit.converged, *found, fit.smoothness["shape"]))
-        _, ks, w1, smoothness = np.median(rows, axis=0)
-        converged = sum(row[0] for row in rows)
-        print(f"| {name} | {converged} | {w1:.3f} | {ks:.3f} | {smoothness:.3g} |", flush=True)
+    """Median distances, and in brackets how many fits did not converge."""
+    models = {
+        "learned_prior": learned_prior.learned_means,
+        "fourier_param": learned_prior.normal_means,
+    }
+    models = {name: nf.ALMOND(model) for name, model in models.items()}
+    print(f"| truth, {count} sets of 1,000 | {' | '.join(models)} | fit_prior | seconds for each |")
+    for name, truth in (PROBLEMS | learned_prior.MORE_TRUTHS).items():
+        cells, seconds = [], []
+        for method in (*models, "fit_prior"):
+            rows = []
+            for seed in seeds(count):
+                x, started = truth.simulate(seed), time.perf_counter()
+                if method in models:
+                    fit = models[method].fit(jax.random.key(seed), x, progress_bar=False)
+                    prior, failed = fit.distribution("u"), not fit.converged
+                else:
+                    prior, failed = nf.fit_prior(lambda u: dist.Normal(u, 1.0), x).distribution, 0
+                rows.append(
+                    (time.perf_counter() - started, distances(prior.cdf, truth.cdf)[1], failed)
+                )
+            times, found, failed = np.transpose(rows)
+            cells.append(f"{np.median(found):.3f}" + f" ({failed.sum():.0f})" * bool(failed.any()))
+            seconds.append(f"{np.median(times):.1f}")
+        print(f"| {name} | {' | '.join(cells)} | {', '.join(seconds)} |", flush=True)
+
+
+def _warned(fn, *args):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        return fn(*args), any(x.category is nf.ConvergenceWarning for x in caught)
 
 
 def bands(count=50):
+    """For normal means, beside the band of NUTS on the same data."""
     print(
-        f"| model | truth | converged, of {count} | coverage of the 95% band (error) "
-        "| mean width | mean true density |"
+        f"| model | truth | warned, of {count} | coverage of the 95% band (error) "
+        "| mean width | NUTS's coverage | NUTS's width | mean true density |"
     )
     for setting, truths in TRUTHS.items():
         for name, truth in truths.items():
             grid, rows = learned_prior.bulk(truth), []
             density = truth.pdf(grid)
+
+            def judged(lower, upper, density=density):
+                return np.mean((lower <= density) & (density <= upper)), np.mean(upper - lower)
+
             for seed in seeds(count):
-                fit = fitted(setting, truth, seed)
-                lower, upper = fit.band("u", grid)
-                inside = (lower <= density) & (density <= upper)
-                rows.append((fit.converged, inside.mean(), np.mean(upper - lower)))
-            converged, coverage, width = np.transpose(rows)
+                band, warned = _warned(fitted(setting, truth, seed).band, "u", grid)
+                nuts = (np.nan, np.nan)
+                if setting == "normal means":
+                    at, draws = shape_posterior.densities(
+                        truth.simulate(seed, 500), jax.random.key(seed)
+                    )
+                    ends = np.quantile(draws, [0.025, 0.975], axis=0)
+                    nuts = judged(*(np.interp(grid, at, end) for end in ends))
+                rows.append((warned, *judged(*band), *nuts))
+            warned, coverage, *others = np.transpose(rows)
+            cells = " | ".join(f"{x.mean():.3f}" for x in (*others, density))
             print(
-                f"| {setting} | {name} | {converged.sum():.0f} | {coverage.mean():.3f} "
-                f"({stats.sem(coverage):.3f}) | {width.mean():.3f} | {density.mean():.3f} |",
+                f"| {setting} | {name} | {warned.sum():.0f} | {coverage.mean():.3f} "
+                f"({stats.sem(coverage):.3f}) | {cells} |",
                 flush=True,
             )
 

@@ -16,6 +16,14 @@ EFFECTS = {
 }
 
 
+MORE_TRUTHS = {
+    "log-normal": Problem((1.0,), (stats.lognorm(0.75, scale=1.5),)),
+    "t3": Problem((1.0,), (stats.t(3),)),
+    "uniform": Problem((1.0,), (stats.uniform(-2.5, 5.0),)),
+    "mirrored exponential": Problem((1.0,), (stats.weibull_max(1, scale=2.0),)),
+}
+
+
 def normal_means(x, num_freqs=12):
     """x = u + N(0, 1). With no frequencies, u is normal."""
     prior = dist.Normal(numpyro.param("loc", 0.0), positive("scale", 1.0))

@@ -59,6 +59,6 @@ def test_the_export_has_mixed(readme):
 
 def test_the_convergence_plot(readme):
     axes = nf.plot_convergence(readme["almond"], readme["fit"].result)
-    labels = ["loc", "scale", "shape_coefs", "acceptance rate", "step size", "chain length"]
+    labels = ["loc", "scale", "shape_coefs", "loss"]
     assert [ax.get_ylabel() for ax in axes] == labels
     assert axes[0].lines[1].get_ydata()[-1] == pytest.approx(readme["fit"].params["loc"])

@@ -18,7 +18,8 @@ def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
     """Plot the params, the acceptance rate, the step size and the chain length against the step.
 
     Each param's panel has its estimate, and behind that, faintly, the iterates of which it is an
-    average. At most nine params are shown, the smallest first, and no network.
+    average. At most nine params are shown, the smallest first, and no network. If no chains
+    were moved, as when ``fit`` computes the likelihood, the loss takes the place of their panels.
 
     Returns:
         An array of the Matplotlib Axes.
@@ -33,7 +34,7 @@ def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
 
     names = sorted(trace["params"], key=lambda name: columns(trace["params"][name]).size)
     names = names[:_MAX_PARAM_PANELS]
-    moved = np.isfinite(trace["step_size"]).any()  # a model with no latents has no chains
+    moved = np.isfinite(trace["step_size"]).any()  # a computed likelihood moves no chains
     others = ("acceptance_rate", "step_size", "chain_length") if moved else ("loss",)
     count = len(names) + len(others)
     rows = -(-count // 3)

@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -124,6 +125,10 @@ def test_run_goes_on_from_a_computed_fit(name):
     assert result.state.step == state.step + 20
     assert np.isfinite(result.losses).all()
     assert np.abs(problem.misses(result.params)).max() < 0.3
+    axes = nf.plot_convergence(almond, result)
+    plt.close(axes[0].figure)
+    assert [ax.get_ylabel() for ax in axes[-3:]] == ["acceptance rate", "step size", "chain length"]
+    assert 0.3 < axes[-3].lines[0].get_ydata()[-1] <= 1
 
 
 @pytest.mark.parametrize("name", ["sleepstudy", "cbpp"])

@@ -3,6 +3,8 @@
 These are single seeded cases. benchmarks/learned_prior.py measures the rates.
 """
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -13,7 +15,7 @@ import pytest
 from scipy import special, stats
 
 import numpyro_fourier as nf
-from problems import coupled, learned_prior, published
+from problems import coupled, learned_prior, published, shape_posterior
 from problems.mixed import positive
 from problems.normal_means import PROBLEMS, distances
 from tests.almond.models import KEY
@@ -109,12 +111,47 @@ def test_the_band_covers_the_truth(both):
     assert np.mean(covered) > 0.7
 
 
-def test_the_mass_between_the_modes_rules_out_the_normal(bimodal):
-    # Noisy data bound a prior's mass over a stretch far better than its density at one point.
-    ends = np.array([0.8, 2.0])
+def test_the_band_and_the_mass_between_the_modes_are_those_of_nuts(bimodal):
+    grid, draws = shape_posterior.densities(X, KEY, 1000)
+    bulk, between = abs(grid - 1.5) < 2.5, abs(grid - 1.5) < 0.5
+    ours, theirs = bimodal.band("u", grid[bulk]), np.quantile(draws[:, bulk], [0.025, 0.975], 0)
+    # An end from a few hundred effective draws is known to a twentieth of the width.
+    assert abs(ours - theirs).mean() < 0.15 * np.diff(theirs, axis=0).mean()
+
+    step = grid[1] - grid[0]
+    ends, masses = grid[between][[0, -1]] + [-step / 2, step / 2], step * draws[:, between].sum(1)
     found = bimodal.derived(lambda params: jnp.diff(bimodal.distribution("u", params).cdf(ends)))
+    theirs = np.quantile(masses, [0.025, 0.975])
+    np.testing.assert_allclose(np.ravel(found[2:]), theirs, atol=0.2 * np.ptp(theirs))
     normal = stats.norm(X.mean(), np.sqrt(X.var() - 1))
-    assert found.lower < np.diff(MIXTURE.cdf(ends)) < found.upper < np.diff(normal.cdf(ends))
+    assert 0 < found.lower < found.upper < np.diff(normal.cdf(ends))
+
+
+def test_new_units_have_the_distribution_of_held_out_data(bimodal):
+    new = bimodal.predict(KEY, X, redraw=["u"], num_samples=40)["x"]
+    assert stats.ks_2samp(np.ravel(new), MIXTURE.simulate(1)).statistic < 0.07  # two sets' noise
+    assert np.mean(abs(bimodal.sample_posterior(KEY, 40)["u"] - 1.5) < 0.5) < 0.13  # normal: 0.23
+
+
+@slow
+def test_a_shape_whose_posterior_cannot_be_drawn_warns():
+    fit = nf.ALMOND(learned_prior.normal_means, num_freqs=4).fit(
+        KEY, X[:200], robust=True, progress_bar=False
+    )
+    with pytest.warns(nf.ConvergenceWarning, match="from a normal approximation"):
+        lower, upper = fit.band("u", np.array([0.0, 3.0]))
+    assert np.all((0 <= lower) & (lower < upper))
+
+
+@slow
+def test_intercepts_keep_their_errors_in_the_draws_of_a_mixed_model():
+    data = learned_prior.simulate_logistic(learned_prior.EFFECTS["bimodal"], 0)
+    fit = fitted(learned_prior.logistic, *data)
+    with warnings.catch_warnings(action="error", category=nf.ConvergenceWarning):
+        draws = fit.sample_params(KEY)
+    for name, error in zip(fit.summary.names, fit.summary.standard_errors, strict=True):
+        assert draws[name].std() == pytest.approx(error, rel=0.25), name
+        assert draws[name].mean() == pytest.approx(fit.params[name], abs=error), name
 
 
 def test_the_priors_mean_sd_and_quantiles_have_intervals(bimodal):
