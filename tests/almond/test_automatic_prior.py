@@ -1,4 +1,4 @@
-"""``learned_prior``, which has nothing to choose. benchmarks/learned_prior.py measures its accuracy."""
+"""``learned_prior``, which has nothing to choose. Its accuracy is in the benchmarks."""
 
 import jax
 import numpy as np

@@ -115,7 +115,8 @@ def test_linear_reparameterisers(whole):
 @AROUND
 def test_angular_reparameterisers(whole):
     case = together(*(make({} if whole else ANGULAR) for make in (circular, projected)))
-    found = whole_path(around_the_model(case, ANGULAR) if whole else case)
+    # A direction jumps at the origin, which the projected normal's latent carries with the params.
+    found = whole_path(around_the_model(case, ANGULAR) if whole else case, expect="are rough")
     assert np.abs(found.draws["heading"]).max() <= np.float32(np.pi)
     np.testing.assert_allclose(np.linalg.norm(found.draws["direction"], axis=-1), 1, atol=1e-5)
 
