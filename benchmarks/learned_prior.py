@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import time
 import warnings
 
 import jax
@@ -44,31 +43,16 @@ def seeds(count):
 
 
 def accuracy(count=20):
-    """Median distances, and in brackets how many fits did not converge."""
-    models = {
-        "learned_prior": learned_prior.learned_means,
-        "fourier_param": learned_prior.normal_means,
-    }
-    models = {name: nf.ALMOND(model) for name, model in models.items()}
-    print(f"| truth, {count} sets of 1,000 | {' | '.join(models)} | fit_prior | seconds for each |")
-    for name, truth in (PROBLEMS | learned_prior.MORE_TRUTHS).items():
-        cells, seconds = [], []
-        for method in (*models, "fit_prior"):
-            rows = []
-            for seed in seeds(count):
-                x, started = truth.simulate(seed), time.perf_counter()
-                if method in models:
-                    fit = models[method].fit(jax.random.key(seed), x, progress_bar=False)
-                    prior, failed = fit.distribution("u"), not fit.converged
-                else:
-                    prior, failed = nf.fit_prior(lambda u: dist.Normal(u, 1.0), x).distribution, 0
-                rows.append(
-                    (time.perf_counter() - started, distances(prior.cdf, truth.cdf)[1], failed)
-                )
-            times, found, failed = np.transpose(rows)
-            cells.append(f"{np.median(found):.3f}" + f" ({failed.sum():.0f})" * bool(failed.any()))
-            seconds.append(f"{np.median(times):.1f}")
-        print(f"| {name} | {' | '.join(cells)} | {', '.join(seconds)} |", flush=True)
+    print(f"| truth, 1,000 units | converged, of {count} | median W1 | median KS | smoothness |")
+    for name, truth in PROBLEMS.items():
+        rows = []
+        for seed in seeds(count):
+            fit = fitted("normal means", truth, seed, size=1000)
+            found = distances(fit.distribution("u").cdf, truth.cdf)
+            rows.append((fit.converged, *found, fit.smoothness["shape"]))
+        _, ks, w1, smoothness = np.median(rows, axis=0)
+        converged = sum(row[0] for row in rows)
+        print(f"| {name} | {converged} | {w1:.3f} | {ks:.3f} | {smoothness:.3g} |", flush=True)
 
 
 def _warned(fn, *args):

@@ -16,26 +16,11 @@ EFFECTS = {
 }
 
 
-MORE_TRUTHS = {
-    "log-normal": Problem((1.0,), (stats.lognorm(0.75, scale=1.5),)),
-    "t3": Problem((1.0,), (stats.t(3),)),
-    "uniform": Problem((1.0,), (stats.uniform(-2.5, 5.0),)),
-    "mirrored exponential": Problem((1.0,), (stats.weibull_max(1, scale=2.0),)),
-}
-
-
 def normal_means(x, num_freqs=12):
     """x = u + N(0, 1). With no frequencies, u is normal."""
     prior = dist.Normal(numpyro.param("loc", 0.0), positive("scale", 1.0))
     if num_freqs:
         prior = nf.fourier_param("shape", num_freqs, prior, smoothness="auto")
-    with numpyro.plate("units", len(x)):
-        numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
-
-
-def learned_means(x):
-    """The same, with nothing chosen."""
-    prior = nf.learned_prior("shape")
     with numpyro.plate("units", len(x)):
         numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
 

@@ -36,37 +36,16 @@ def _frequencies(num_freqs: int) -> np.ndarray:
     return np.arange(1, inputs.check_num_freqs(num_freqs) + 1)[:, None]
 
 
-def with_first(name: str, free: Array, num_freqs: int) -> Array:
-    """Return the coefficients with a_0 = 1, which fixes the scale and phase that they ignore."""
+def _pinned(
+    name: str, free: Array, num_freqs: int, base_dist: Any, period: Any, standardize: bool
+) -> FourierBasis:
+    """Return the density with a_0 = 1, which fixes the scale and phase that it ignores."""
     if jnp.shape(free) != (num_freqs, 2) or jnp.iscomplexobj(free):
         raise ValueError(
             f"Site '{name}_coefs' was given a value of shape {jnp.shape(free)}, but takes one set "
             f"of real pairs, of shape ({num_freqs}, 2). For posterior draws, use density_draws."
         )
-    return jnp.concatenate([jnp.array([[1, 0]], jnp.result_type(free, float)), free])
-
-
-def declare_penalty(name: str, squares: Array, smoothness: Any, standardized: bool) -> None:
-    """Take half the smoothness times these squares of ``f"{name}_coefs"`` from the log joint."""
-    given = _checked_smoothness(smoothness, True)
-    weight = DEFAULT_SMOOTHNESS if given is None else given
-    global_sites.global_sample(
-        f"{name}_penalty",
-        dist.Unit(-weight / 2 * squares),
-        jnp.empty((0,)),
-        is_auxiliary=True,
-        is_penalty=True,
-        series=name,
-        smoothness=weight,
-        auto_smoothness=isinstance(smoothness, str),
-        standardized=standardized,
-    )
-
-
-def _pinned(
-    name: str, free: Array, num_freqs: int, base_dist: Any, period: Any, standardize: bool
-) -> FourierBasis:
-    coefs = with_first(name, free, num_freqs)
+    coefs = jnp.concatenate([jnp.array([[1, 0]], jnp.result_type(free, float)), free])
     if not isinstance(standardize, bool | np.bool_):
         raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
     if period is None and standardize:
@@ -108,9 +87,22 @@ def fourier_param(
             ``base_dist=None`` means a normal base.
     """
     frequencies = _frequencies(num_freqs)
+    given = _checked_smoothness(smoothness, True)
+    weight = DEFAULT_SMOOTHNESS if given is None else given
     free = global_sites.global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
     density = _pinned(name, free, num_freqs, base_dist, period, standardize)
-    declare_penalty(name, jnp.sum((frequencies * free) ** 2), smoothness, bool(standardize))
+    penalty = dist.Unit(-weight / 2 * jnp.sum((frequencies * free) ** 2))
+    global_sites.global_sample(
+        f"{name}_penalty",
+        penalty,
+        jnp.empty((0,)),
+        is_auxiliary=True,
+        is_penalty=True,
+        series=name,
+        smoothness=weight,
+        auto_smoothness=isinstance(smoothness, str),
+        standardized=bool(standardize),
+    )
     return density
 
 
