@@ -48,20 +48,14 @@ def quickstart(checkout):
         return processes.Cost(time.perf_counter() - wall, children_cpu() - cpu)
 
 
-def second_fit(released=None, steps=None):
-    """The cost of cbpp on new data, once compiled. A release without ``fit`` takes ``steps``."""
-    if released:
-        sys.path.insert(0, str(released))
+def second_fit():
+    """The cost of cbpp on new data, once compiled."""
     import numpyro_fourier as nf
 
-    if released and not Path(nf.__file__).is_relative_to(released):
-        raise RuntimeError(f"Imported {nf.__file__}, which is not under {released}.")
     problem, key = mixed.cbpp(), jax.random.key(0)
     almond = nf.ALMOND(problem.model)
 
     def fit(*args):
-        if released:
-            return almond.summary(key, almond.run(key, steps, *args, progress_bar=False), *args)
         return almond.fit(key, *args, progress_bar=False)
 
     fit(*problem.args)
@@ -77,12 +71,13 @@ def contenders(row, options):
         return partial(quickstart, ROOT), {"released": lambda: released and quickstart(released)}
     if row == "second-fit":
         glmer = processes.cbpp_in_r(25)
-        return partial(apart, second_fit), {
-            "released": lambda: released and apart(second_fit, released, options.released_steps),
-            "glmer, 25 nodes": partial(processes.in_r, glmer, setup=glmer),
-        }
+        others = {"glmer, 25 nodes": partial(processes.in_r, glmer, setup=glmer)}
+        return partial(apart, second_fit), others
     load = partial(mixed.toenail, options.toenail) if row == "toenail" else PROBLEMS[row]
-    return partial(first_fit, load), {"SVI": partial(apart, processes.first_svi, load)}
+    return partial(first_fit, load), {
+        "SVI": partial(apart, processes.first_svi, load),
+        "released": lambda: released and apart(processes.released_fit, load, released),
+    }
 
 
 def main():
@@ -94,9 +89,8 @@ def main():
         "--released",
         metavar="DIR",
         type=lambda path: Path(path).resolve(),
-        help="a checkout of version 0.1.0, for the quickstart and the second fit",
+        help="a checkout of an earlier release that has ALMOND.fit",
     )
-    parser.add_argument("--released-steps", type=int, default=1000, help="for its second fit")
     options = parser.parse_args()
 
     print("| work | wall, s | CPU, s | against | wall, s | CPU, s | our wall time over its |")

@@ -170,16 +170,6 @@ def ours(row):
     return summary, verdict, cost
 
 
-def released(load, checkout):
-    """The cost alone: another version's summary may not unpickle in this one."""
-    sys.path.insert(0, str(checkout))
-    import numpyro_fourier as nf
-
-    if not Path(nf.__file__).is_relative_to(checkout):
-        raise RuntimeError(f"Imported {nf.__file__}, which is not under {checkout}.")
-    return processes.first_fit(load)[2]
-
-
 def in_r(peer, problem, rscript):
     """The peer's estimates and cost, or None for both if it cannot run, with the reason printed."""
     if not shutil.which(rscript):
@@ -218,7 +208,9 @@ def against(peer, row, summary, cost, options):
         theirs = processes.apart(processes.first_svi, row.load)
         return processes.beside(cost, peer, theirs) + " |"
     if peer == "released":
-        theirs = options.released and processes.apart(released, row.load, options.released)
+        theirs = options.released and processes.apart(
+            processes.released_fit, row.load, options.released
+        )
         return processes.beside(cost, peer, theirs) + " |"
     estimates, theirs = in_r(peer, row.load(), options.mirt if peer.name == "mirt" else "Rscript")
     cells = processes.beside(cost, peer.name, theirs) + " |"

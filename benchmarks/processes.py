@@ -10,8 +10,10 @@ import resource
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -72,6 +74,16 @@ def first_fit(load):
     problem, key = load(), jax.random.key(0)
     fit, cost = measured(nf.ALMOND(problem.model).fit, key, *problem.args, progress_bar=False)
     return fit.params, fit.summary, cost
+
+
+def released_fit(load, checkout):
+    """The cost alone: another version's summary may not unpickle in this one."""
+    sys.path.insert(0, str(checkout))
+    import numpyro_fourier as nf
+
+    if not Path(nf.__file__).is_relative_to(checkout):
+        raise RuntimeError(f"Imported {nf.__file__}, which is not under {checkout}.")
+    return first_fit(load)[2]
 
 
 def first_svi(load):

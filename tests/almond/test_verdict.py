@@ -283,6 +283,7 @@ def test_the_quadrature_agrees_with_a_closed_form():
 
 # The first seeds of benchmarks/verdict.py that have 20 groups, so that each family compiles once.
 SLICE = [seed for seed in range(48) if seed // 3 % 4 == 1]
+SLICE += [172]  # separated so far out that a share of a standard error overflows
 
 
 def test_a_slice_of_the_random_models():

@@ -9,6 +9,7 @@ from numpyro_fourier.almond.mcmc import curvature
 from numpyro_fourier.almond.mcmc.draws import Chains
 from numpyro_fourier.almond.mcmc.preconditioners import Gaussian, gaussian, precondition
 
+_LEAST_STEP, _LEAST_SHARE = 1e-6, 1e-3  # of a standard error and of a param, if every score is zero
 _WEIGHT_STEP = 1.0  # over which a network bends, even if a weight's curvature cancels by chance
 
 
@@ -47,5 +48,7 @@ def complete_information(chains: Chains, basis: np.ndarray, bounded: np.ndarray)
     # Where rows are nearly saturated, the curvature changes within a small part of a unit.
     linear = 3 * np.sqrt(np.nan_to_num(hessian.squares / abs(plain.diagonal()), nan=1.0))
     network = basis[joint.programs.space.marks(lambda site: site.module)]
-    linear = 0.1 * np.maximum(linear, 1e-5) / scale
+    # Under separation even a tiny share of a standard error is far more than the param itself.
+    least = np.minimum(_LEAST_STEP / scale, _LEAST_SHARE * (1 + abs(theta @ basis)))
+    linear = np.maximum(0.1 * linear / scale, least)
     return Complete(plain, (shifted + shifted.T) / 2, extra, scale, linear, network, shift, about)

@@ -17,7 +17,7 @@ MAX_NUISANCE, _SUBSPACE = 128, 32
 _WORK = 3e8  # numbers to evaluate before settling for the error reached
 _TRUSTED = 0.03  # the relative noise at which the observed information and BHHH count alike
 _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable
-_ACCEPTABLE = (1.5, 3.0)  # multiples of the goal, for the standard errors and the estimates
+_ACCEPTABLE = (1.2, 3.0)  # multiples of the goal, for the standard errors and the estimates
 _CHAINS = 32
 _USABLE = 0.25  # the relative noise in standard errors up to which they can guide a step
 
@@ -55,11 +55,17 @@ class Analysis(NamedTuple):
             return np.zeros(len(steps))
         return self.marginal.least_gains(self.directions.basis, self.information, steps, rng)
 
+    def in_logs(self, errors: np.ndarray) -> float:
+        """The most that so many standard errors of each param come to, in a logarithm or logit."""
+        sds = np.sqrt(self.solution.covariance.diagonal()[: len(errors)])
+        return float((errors * sds)[self.directions.bounded].max(initial=0.0))
+
     def is_beyond(self, distance: Distance) -> bool:
         """Whether the maximum is further than this, by more than noise explains."""
         solution = self.solution
         modules = any(site.module for site in self.marginal.joint.sites.params)
-        far = (solution.remaining - 2 * solution.noise > distance.estimates).any()
+        left = solution.remaining - 2 * solution.noise
+        far = (left > distance.estimates).any() or self.in_logs(left) > distance.logs
         return bool(far or solution.nuisance_gain > distance.nuisances * (1 + 4 * modules))
 
 

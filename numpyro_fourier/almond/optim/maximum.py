@@ -139,7 +139,7 @@ class _Maximiser:
             marginal = Langevin.on(chains)
 
         self.progress.phase("likelihood")
-        if going and approach.newton and not analysis.is_beyond(settled):
+        if going and approach.newton and not analysis.is_beyond(tolerances.TOLERABLE):
             marginal = approach.record(marginal.at(last_step(analysis, rng), rng))
         here = marginal.value(rng, GOAL * (3 if self.refit else 1))
         found = check_boundaries(analysis, here, rng)

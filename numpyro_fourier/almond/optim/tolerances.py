@@ -1,5 +1,6 @@
 """When a search stops, and when its end counts as converged."""
 
+import math
 from typing import NamedTuple
 
 
@@ -19,13 +20,14 @@ class Distance(NamedTuple):
 
     estimates: float  # standard errors
     nuisances: float  # nats; a network can always fit a little more of the noise, and gets 5 times
+    logs: float = math.inf  # in a logarithm or logit, which is the share of its error that changes
 
 
 CONVERGED = Distance(0.2, 1.0)  # the verdict's
 CONFIRMED = 0.28  # standard errors that may be left, should the noise have flattered the estimates
 TOLERABLE = Distance(0.1, 0.3)  # where a search that gets no nearer may stop
 # A last Newton step from these changes a standard error by well under its own error.
-SETTLED_BY_COMPUTING, SETTLED_BY_NEWTON = Distance(0.02, 0.01), Distance(0.03, 0.03)
+SETTLED_BY_COMPUTING, SETTLED_BY_NEWTON = Distance(0.02, 0.01), Distance(0.03, 0.03, 0.003)
 SETTLED_BY_AVERAGING = Distance(0.07, 0.5)
 
 # Nats that a quasi-Newton step promises when it is not worth taking, if it is cheap and if not.

@@ -147,8 +147,16 @@ def faults(
     return _chain_faults(found.analysis, state) + [unfinished] * bool(unfinished)
 
 
-def caveats(found: Findings, entries: Entries) -> list[str]:
-    """Why some errors are missing or rough."""
+def _noise_in_errors(analysis: Analysis, own_estimates: bool) -> float:
+    """The worst relative one. A scale's standard error also follows any change in its estimate."""
+    solution, drawn = analysis.solution, analysis.marginal.integration == "langevin"
+    # The information was measured before the last step, which is itself noisy.
+    moved = analysis.in_logs(np.hypot(solution.noise, solution.remaining))
+    return math.hypot(solution.mc_error, moved * (own_estimates and drawn))
+
+
+def caveats(found: Findings, entries: Entries, own_estimates: bool = False) -> list[str]:
+    """Why some errors are missing or rough, at params that were given or else estimated."""
     solution, texts = found.analysis.solution, []
     boundary, singular = (x & ~found.infinite for x in (solution.boundary, solution.singular))
     if boundary.any() and found.trapped is None:
@@ -169,11 +177,11 @@ def caveats(found: Findings, entries: Entries) -> list[str]:
             f"The smoothness of '{auto[0]}' was left at its default, because it cannot be chosen "
             f"beside more than {MAX_NUISANCE} nuisance params. Lower num_freqs, or give a number."
         )
-    if solution.mc_error > ROUGH_ERRORS:
+    if (noise := _noise_in_errors(found.analysis, own_estimates)) > ROUGH_ERRORS:
         drawn = found.analysis.marginal.integration == "langevin"
         texts.append(
             f"The standard errors are rough: they have a {'Monte Carlo' if drawn else 'numerical'} "
-            f"error of up to {solution.mc_error:.1%}. "
+            f"error of up to {noise:.1%}. "
             + (
                 "Raise num_chains, or average over several keys."
                 if drawn

@@ -145,7 +145,8 @@ def summarise(
     rounding = verdict.rounding_error(here.marginal)
     faults = verdict.faults(found, entries, state, rounding, stop is Stop.OUT_OF_STEPS) + [*more]
     faults += [mixing.complaint] if mixing.complaint else []
-    caveats = verdict.caveats(found, entries) + ([here.complaint] if here.complaint else [])
+    caveats = verdict.caveats(found, entries, stop is not None and not faults)
+    caveats += [here.complaint] if here.complaint else []
     summary = Summary(
         entries.names,
         entries.values,

@@ -16,6 +16,7 @@ from numpyro_fourier.almond.mcmc.preconditioners import (
 )
 
 _NUDGE = 1e-2  # of a direction's step, over which a Hessian changes linearly
+_LOG_STEP = 0.04  # in a logarithm or logit, over which a difference overstates curvature by 0.1%
 _MATRIX_NUMBERS, _PILOT_NUMBERS = 2**25, 2**24
 _MAX_STRETCHED = 32  # directions, each of which costs a Hessian
 _LEAST_PILOT, _MOST_PILOT = 16, 32  # draws from which to fit two coefficients for each unit
@@ -99,6 +100,7 @@ def fit_transport(
     steps = min(0.5, 0.1 * max(1, z[0].size) ** 0.25) / np.sqrt(np.maximum(abs(values), 1))
     steps = np.minimum(steps, abs(np.einsum("ip,ij,jp->p", axes, found.plain, axes)) ** -0.5)
     steps = np.minimum(steps, found.longest(axes))
+    steps = np.minimum(steps, _LOG_STEP / abs(axes[bounded]).max(0, initial=0.0))
     shift, count = np.tensordot(axes.T, found.shift, 1), len(steps)
     rest = (np.zeros(0), np.ones((count, units, 1)), np.zeros((count, units)))
     moving = Transport(axes, scale, steps, about, centre, shift, *rest)
