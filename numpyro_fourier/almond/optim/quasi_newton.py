@@ -18,6 +18,9 @@ from numpyro_fourier.almond.optim.analysis import penalties_of, with_score_squar
 
 _LONGEST = 1.0  # step in a logarithm or logit, or twice that if the first half gains as promised
 _FAR = 2.0  # nats gained for each param, after which old curvature is worthless
+# The share of its promise that a step must gain. A long one that gains less may have crossed to
+# another maximum, such as the mirror image of a factor model.
+_LEAST_SHARE, _FAR_SHARE = 0.01, 0.25
 _FEW = 16  # params, whose curvature costs no more than a step
 _TRIALS = 24  # each a quarter as long as the last
 _DOUBLINGS = 6
@@ -118,7 +121,8 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
         promised = step @ (gradient - curvature.matrix @ step / 2)
         there = here.at(here.theta + moves @ step, rng)
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
-        if gain > 0.01 * promised - rounding and np.isfinite(there.gradient).all():
+        share = _FAR_SHARE if gain > _FAR * (1 + len(step)) else _LEAST_SHARE
+        if gain > share * promised - rounding and np.isfinite(there.gradient).all():
             break
         radius = float(length / 4)
         if promised < tolerances.NO_GAIN or trial == _TRIALS - 1:
