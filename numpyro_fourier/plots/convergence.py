@@ -53,7 +53,7 @@ def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
         ax.plot(steps, trace[name], color="0.25")
         ax.set_ylabel(name.replace("_", " "))
         if moved:
-            ax.set_ylim(0, 1.05 if name == "acceptance_rate" else 1.1 * trace[name].max())
+            ax.set_ylim(0, 1.05 if name == "acceptance_rate" else 1.1 * np.nanmax(trace[name]))
     for ax in axes:
         ax.set_xlabel("step")
     return axes

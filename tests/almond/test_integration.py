@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 import numpyro_fourier as nf
-from problems import integrals, learned_prior, mixed, published
+from problems import integrals, large, learned_prior, mixed, published
 from problems.mixed import Problem
 from tests.almond.models import KEY, normal_means, normal_means_data, normal_means_exact
 
@@ -197,6 +197,15 @@ def test_the_errors_under_a_learned_prior():
     found = integrals.learned_binary(*args, smoothness, fit.params)
     check(unsolved._replace(**found._asdict()), fit)
     check_same(fit, fitted(unsolved, jax.random.key(1))[0])
+
+
+@pytest.mark.slow
+def test_a_factor_keeps_the_sign_that_it_starts_with():
+    # The likelihood is the same with every slope negated, and a first step can reach that far.
+    fit, _ = fitted(large.item_responses(10_000))
+    true = np.random.default_rng(0).uniform(0.6, 2, 40)
+    assert fit.converged
+    assert (abs(fit.params["slope"] - true) < 4 * fit.summary.standard_errors[40:]).all()
 
 
 @pytest.mark.slow

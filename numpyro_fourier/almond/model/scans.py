@@ -84,4 +84,4 @@ def without_loops(fn: Callable, *inputs: Any) -> Any:
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*inputs)
     jaxpr = closed.jaxpr.replace(eqns=[_at_once(x) for x in closed.jaxpr.eqns])
     found = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(inputs))
-    return jax.tree.structure(shapes).unflatten(found)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)
