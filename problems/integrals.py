@@ -202,6 +202,15 @@ def pole():
     return _normal_prior(lambda u: dist.Normal(1 / u, 0.5), y, u, terms)
 
 
+def jump():
+    """The mean rises by 2 where the latent passes zero."""
+    rng, (u, log_weight) = np.random.default_rng(0), _midpoints(12, 4800)
+    truth = rng.normal(0.3, 1.2, 100)
+    y = rng.normal(truth + 2 * (truth > 0), 0.7)
+    terms = stats.norm.logpdf(y, u + 2 * (u > 0), 0.7) + log_weight
+    return _normal_prior(lambda u: dist.Normal(u + 2 * (u > 0), 0.7), y, u, terms)
+
+
 def second_mode():
     """The latent is seen squared, so its two modes are up to a hundred of their own sds apart."""
     rng, (u, log_weight) = np.random.default_rng(0), _midpoints(6, 800)

@@ -100,13 +100,20 @@ def test_a_posterior_that_only_looks_gaussian(load):
     [
         integrals.kink,
         pytest.param(functools.partial(integrals.kink, centred=False), id="moving_kink"),
-        integrals.pole,
         integrals.second_mode,
         integrals.sharp_at_the_estimates,
     ],
 )
 def test_a_unit_that_few_nodes_get_wrong(load):
     check(problem := load(), *fitted(problem))
+
+
+@pytest.mark.parametrize("load", [integrals.pole, integrals.jump])
+def test_a_scalar_unit_that_is_not_smooth_gets_quadrature(load):
+    # Chains seldom cross a pole, and would leave the estimates up to a standard error off.
+    fit, _ = fitted(problem := load())
+    assert fit.summary.integration == "quadrature"
+    check(problem, fit)
 
 
 def test_langevin_on_request():

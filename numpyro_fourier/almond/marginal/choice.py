@@ -32,10 +32,13 @@ def computed(
     if not joint.sites.latents:
         return Plain(joint, theta)
     structure, dim = joint.structure, joint.packing.dim
-    if not (structure.smooth and has_matrix(structure)) or joint.programs.rows is not None:
+    # Jumps and poles stay where they are as the params move, so on a line enough nodes serve.
+    if not ((structure.smooth or dim == 1) and has_matrix(structure)):
+        return None
+    if joint.programs.rows is not None:
         return None
     z = _start(joint, theta, z[:1])
-    if failed is None and (exact := gaussian_posterior(joint, theta, z)):
+    if failed is None and structure.smooth and (exact := gaussian_posterior(joint, theta, z)):
         return exact
     if dim > SMALL_UNIT or isinstance(failed, Importance):
         return None

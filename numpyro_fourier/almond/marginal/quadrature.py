@@ -192,6 +192,8 @@ class Quadrature(Computed):
     def checked(self, axes: np.ndarray) -> Self | None:
         if self.objective == -math.inf:
             return None
+        if self.floor is None and not self.joint.structure.smooth:
+            return self._widened()  # no climb can be trusted to find what lies beyond a jump
         more, rounding = self.level + 2, 16 * epsilon() * abs(self.weights * self.integrals).sum()
         nats, shift = self.accuracies[2 - self.affords(more) - self._is_cheap(more)]
         accurate = self._error() < nats + rounding
@@ -287,7 +289,7 @@ class Quadrature(Computed):
         return found if found.objective > -math.inf else None
 
     def _first_level(self) -> int:
-        if any(site.series for site in self.joint.sites.samples):
+        if not self.joint.structure.smooth or any(s.series for s in self.joint.sites.samples):
             return len(rules.HERMITE)
         return max(
             1, sum(self.size(k) * self.joint.cost < _FREE for k in range(1, len(rules.HERMITE)))
