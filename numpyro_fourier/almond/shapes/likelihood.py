@@ -4,6 +4,7 @@ Each unit's likelihood is tabulated once. A param that shifts or scales the late
 in its place, which is exact. Whatever else a param does is kept to second order.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -80,11 +81,14 @@ class Nodes(NamedTuple):
 
     def draws(self, masses: np.ndarray, rng: Rng) -> np.ndarray:
         """A node of every unit, for each row of the prior's masses."""
-        nearest, found = np.rint(self.at).astype(np.intp), []
+        nearest, likelihood = np.rint(self.at.T).astype(np.intp, "C"), self.likelihood.T.copy()
+        units, found = np.arange(len(self.values)), []
         for q in masses:
-            sums = (q.take(nearest) * self.likelihood).cumsum(1)
-            chosen = (sums >= sums[:, -1:] * rng.random((len(sums), 1))).argmax(1, keepdims=True)
-            found.append(np.take_along_axis(self.values, chosen, 1))
+            sums = q.take(nearest) * likelihood
+            for before, row in itertools.pairwise(sums):  # twice as fast as cumsum
+                row += before
+            chosen = (sums < sums[-1] * rng.random(len(units))).sum(0)
+            found.append(self.values[units, chosen, None])
         return np.stack(found)
 
 
