@@ -52,6 +52,7 @@ class Quadrature(Computed):
     placement: Placement
     level: int
     floor: np.ndarray | None = None  # (units, dim): sds to add, so as to reach other modes
+    refitted: bool = False  # whether this is one of many fits of the model
 
     # If a finer rule is cheap, if it is not, and if there is none.
     accuracies: ClassVar = (Accuracy(1e-3, 1e-3), Accuracy(0.05, 0.03), Accuracy(0.3, 0.1))
@@ -88,7 +89,7 @@ class Quadrature(Computed):
     @cached_property
     def _pass(self) -> _Pass:
         joint, z = self.joint, self.placement.points(self.rule.nodes)
-        logs, rest = joint.programs.at_nodes(joint.packing, self.theta, z)
+        logs, rest = joint.programs.at_nodes(joint.packing, self.theta, z, self.refitted)
         logs = logs / self.weights + self.rule.log_weights[:, None]
         if joint.spare is not None:
             logs += np.where(joint.spare, standard_normal(z), 0.0).sum(-1)
@@ -118,7 +119,7 @@ class Quadrature(Computed):
         if (empty := shares < _NO_WEIGHT).any():
             best = z[shares.argmax(0), np.arange(z.shape[1])]
             z = np.where(empty[..., None], best, z)
-        return joint.programs.weighted_score(joint.packing, self.theta, z, shares)
+        return joint.programs.weighted_score(joint.packing, self.theta, z, shares, self.refitted)
 
     def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean and covariance of each unit's nodes, and their mismatch beyond any noise."""
@@ -160,7 +161,7 @@ class Quadrature(Computed):
         return self.nearby(theta).placed()
 
     def of(self, joint: Joint) -> Self:
-        return replace(self, joint=joint).placed()
+        return replace(self, joint=joint, refitted=True).placed()
 
     @cached_property
     def finer(self) -> Self:
@@ -195,7 +196,7 @@ class Quadrature(Computed):
         if self.floor is None and not self.joint.structure.smooth:
             return self._widened()  # no climb can be trusted to find what lies beyond a jump
         more, rounding = self.level + 2, 16 * epsilon() * abs(self.weights * self.integrals).sum()
-        nats, shift = self.accuracies[2 - self.affords(more) - self._is_cheap(more)]
+        nats, shift = self.accuracies[1 - self._is_cheap(more - 1) if self.affords(more) else 2]
         accurate = self._error() < nats + rounding
         if accurate and axes.size:
             change = np.linalg.norm((self.finer.gradient - self.gradient) @ axes)
@@ -280,11 +281,11 @@ class Quadrature(Computed):
     @classmethod
     def about(cls, joint: Joint, theta: np.ndarray, z: np.ndarray) -> Self | None:
         """From the modes uphill from ``z``, at the coarsest level that is worth trying."""
-        joint.programs.prepare_nodes(joint.packing)
         found = cls(joint, theta, Placement(z[0], z[0, ..., None] * np.eye(z.shape[2])), 0)
         level = found._first_level()
         if not found.affords(level + 1):
             return None
+        joint.programs.prepare_nodes(joint.packing, found.size(level + 1))
         found = replace(found, placement=found._at_modes(), level=level).placed()
         return found if found.objective > -math.inf else None
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from numpyro_fourier.almond.backend import AnyArray, Array
+from numpyro_fourier.almond.backend import AnyArray, Array, namespace
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import (
     executable,
@@ -47,6 +47,7 @@ _LONG_ROW = 2**16
 _VECTOR_SIZE = 2**21
 # Numbers in a block of a quadrature's nodes, which share all that reads the params alone.
 _NODES_SIZE, _MOST_NODES = 2**17, 32
+_FEW_CALLS = 8  # for a gradient, of which a fit's take less time than compiling one program
 _SERIES = 16  # times as long as other terms that a Fourier density takes
 
 
@@ -184,8 +185,15 @@ class Programs:
         size = self.sites.size * (_SERIES if any(s.series for s in self.sites.samples) else 1)
         return 2 ** int(np.clip(np.log2(_NODES_SIZE / size), 0, np.log2(_MOST_NODES)))
 
-    def prepare_nodes(self, packing: Packing) -> None:
-        """Start compiling ``at_nodes`` and ``weighted_score``."""
+    def _are_few(self, nodes: int) -> bool:
+        """Whether the general programs serve these nodes sooner than their own would compile."""
+        small = self.width > _BLOCK and not any(site.series for site in self.sites.samples)
+        return small and 0 < nodes * self.space.size <= _FEW_CALLS * self.width
+
+    def prepare_nodes(self, packing: Packing, nodes: int) -> None:
+        """Start compiling what ``at_nodes`` and ``weighted_score`` need for so many nodes."""
+        if self._are_few(nodes):
+            return
         z = np.zeros((self._nodes_at_once, packing.num_units, packing.dim))
         inputs = jax.tree.map(
             to_model, (packing, np.zeros(self.space.size), z, z[..., 0], z[:, 0, 0])
@@ -193,12 +201,26 @@ class Programs:
         self.compiled(_at_nodes, *inputs[:3])
         self.compiled(_weighted_scores, *inputs)
 
-    def at_nodes(self, packing: Packing, theta: Array, z: Array) -> tuple[Array, Array]:
-        """From the host, at rows of packed latents: each unit's terms, and those in no unit."""
+    def at_nodes(
+        self, packing: Packing, theta: Array, z: Array, often: bool = False
+    ) -> tuple[Array, Array]:
+        """From the host, at rows of packed latents: each unit's terms, and those in no unit.
+
+        A caller that will ask far more ``often`` than one fit does repays any compilation.
+        """
+        if self._are_few(len(z)) and not often:
+            return _by_unit(packing, self.evaluate(theta, packing.unpack(z), len(z)).terms)
         return self.run(_at_nodes, z, shared=(packing, theta), width=self._nodes_at_once)
 
-    def weighted_score(self, packing: Packing, theta: Array, z: Array, weights: Array) -> Array:
+    def weighted_score(
+        self, packing: Packing, theta: Array, z: Array, weights: Array, often: bool = False
+    ) -> Array:
         """From the host: the score, where each unit weighs the rows of ``z`` in its own way."""
+        if self._are_few(len(z)) and not often:  # by a tangent for each node and param
+            size, at = len(theta), packing.unpack(z.repeat(len(theta), 0))
+            along = np.tile(np.eye(size), (len(z), 1)), jax.tree.map(np.zeros_like, at)
+            units, rest = _by_unit(packing, self.curvature(theta, at, *along, reduce=_terms_of)[1])
+            return np.einsum("nu,npu->p", weights, units.reshape(len(z), size, -1)) + rest[:size]
         if spare := -len(z) % self._nodes_at_once:
             z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
         once = np.eye(1, len(z))[0]  # the terms in no unit are the same in every row
@@ -313,13 +335,21 @@ def _product(programs: Programs, theta: Array, z: Params, dz: Params) -> Params:
     return jax.jvp(lambda z: _evaluate(programs, theta, z).grad_z, (z,), (dz,))[1]
 
 
+def _by_unit(packing: Packing, terms: Params) -> tuple[Array, Array]:
+    """For rows of terms, the sum in each unit, and that of the terms in no unit."""
+    units = packing.by_unit(terms)
+    xp = namespace(units)
+    rest = {name: x for name, x in terms.items() if name not in dict(packing.term_axes)}
+    for name, own in packing.term_units.items():
+        rest[name] = xp.where(own == packing.num_units, terms[name], 0.0)
+    return units, sum((x.reshape(len(x), -1).sum(1) for x in rest.values()), xp.zeros(len(units)))
+
+
 def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tuple[Any, Any]:
     latents = {name: x[0] for name, x in packing.unpack(z[None]).items()}
     terms = programs.terms(programs.space.unravel(theta), latents)[0]
-    rest = {name: x for name, x in terms.items() if name not in dict(packing.term_axes)}
-    for name, units in packing.term_units.items():
-        rest[name] = jnp.where(units == packing.num_units, terms[name], 0.0)
-    return packing.by_unit({name: x[None] for name, x in terms.items()})[0], _total(rest)
+    units, rest = _by_unit(packing, {name: x[None] for name, x in terms.items()})
+    return units[0], rest[0]
 
 
 def _weighted_scores(

@@ -76,7 +76,10 @@ class Curvature(NamedTuple):
     def errors(self) -> np.ndarray:
         """Columns of one standard error each, in the coordinates."""
         values, vectors = np.linalg.eigh(self.matrix)
-        return self.axes @ vectors / np.sqrt(np.maximum(values, epsilon()))
+        found = vectors / np.sqrt(np.maximum(values, epsilon()))
+        # A step across a kink can make it seem that the data say more than complete data would.
+        lengths = np.linalg.norm(found * self.lengths[:, None], axis=0) * len(values) ** 0.5
+        return self.axes @ found / np.minimum(lengths, 1.0)
 
 
 def measured(marginal: Computed, directions: Directions) -> Curvature:
