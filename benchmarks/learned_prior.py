@@ -145,13 +145,17 @@ def intervals(count=200):
         known = [np.mean((lower <= u) & (u <= upper)) for lower, upper in ends[:2]]
         # The truth for a new group is N(0, 1), so its coverage needs no simulation.
         new = [np.ptp(stats.norm.cdf(x)) for x in ends[2:]]
-        rows.append(known + new)
-    print("| coverage for | with the params' uncertainty | conditional | difference (error) |")
-    for name, (joint, given) in zip(
-        ("known groups", "a new group"), np.transpose(rows).reshape(2, 2, -1), strict=True
+        rows.append([known + new, [np.mean(upper - lower) for lower, upper in ends]])
+    print(
+        "| coverage for | with the params' uncertainty | mean width | conditional | mean width "
+        "| difference (error) |"
+    )
+    coverages, widths = np.transpose(rows, (1, 2, 0)).reshape(2, 2, 2, -1)
+    for name, (joint, given), width in zip(
+        ("known groups", "a new group"), coverages, widths.mean(-1), strict=True
     ):
         print(
-            f"| {name} | {joint.mean():.3f} | {given.mean():.3f} "
+            f"| {name} | {joint.mean():.3f} | {width[0]:.2f} | {given.mean():.3f} | {width[1]:.2f} "
             f"| {np.mean(joint - given):+.3f} ({stats.sem(joint - given):.3f}) |"
         )
 

@@ -41,6 +41,7 @@ def test_the_baseball_fit_has_the_likelihood_that_it_states(readme):
 
     exact, beta = integrate(joint, -6, 2, 1500), optimize.minimize(beta_loss, [3, 4])
     assert fit.converged, fit.summary.messages
+    assert f"{fit.summary.integration} (as here)" in README
     error = 4 * fit.summary.log_likelihood_mcse
     assert fit.summary.log_likelihood == pytest.approx(exact.sum(), abs=error)
     pointwise = readme["idata"].constant_data["log_marginal_likelihood"]
