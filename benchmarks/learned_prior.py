@@ -93,6 +93,30 @@ def bands(count=50):
             )
 
 
+def masses(count=50):
+    """The bimodal truth's mass about each mode, and between them."""
+    truth, ends = PROBLEMS["mixture"], np.array([[-0.5, 1, 2.5], [0.5, 2, 3.5]])
+
+    def interval(seed):
+        fit = fitted("normal means", truth, seed)
+
+        def mass(params):
+            below, above = fit.distribution("u", params).cdf(ends)
+            return above - below
+
+        found = fit.derived(mass)
+        return found.lower, found.upper
+
+    lower, upper = np.stack([interval(seed) for seed in seeds(count)], -1)
+    print("| stretch | true mass | coverage of the 95% interval | mean lower end | mean width |")
+    for (a, b), low, high in zip(ends.T, lower, upper, strict=True):
+        true = truth.cdf(b) - truth.cdf(a)
+        print(
+            f"| {a} to {b} | {true:.3f} | {np.mean((low <= true) & (true <= high)):.2f} "
+            f"| {low.mean():.3f} | {np.mean(high - low):.3f} |"
+        )
+
+
 def rejections(name, count, setting):
     """One replicate from each simulation, pooled, stands in for each one's own bootstrap."""
     statistics, pool = [], []
@@ -179,7 +203,9 @@ def profiles():
         print(f"| {name} | {cost} | {cells} |")
 
 
-STUDIES = {study.__name__: study for study in (accuracy, bands, size, power, intervals, profiles)}
+STUDIES = {
+    study.__name__: study for study in (accuracy, bands, masses, size, power, intervals, profiles)
+}
 
 
 def main():
