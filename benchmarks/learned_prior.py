@@ -2,13 +2,16 @@
 
 import argparse
 import functools
+import time
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from scipy import stats
+from numpyro import handlers
+from scipy import special, stats
 
 import numpyro_fourier as nf
 from benchmarks import processes
@@ -17,25 +20,50 @@ from problems.normal_means import PROBLEMS, distances
 
 # No default was tuned on the seeds from here on.
 FIRST_SEED = 7000
+_NAMES = {"normal": "normal", "bimodal": "mixture", "skewed": "exponential"}
 TRUTHS = {
-    "normal means": {"normal": PROBLEMS["normal"], "bimodal": PROBLEMS["mixture"]},
+    "means": {name: PROBLEMS[key] for name, key in _NAMES.items()},
     "logistic": learned_prior.EFFECTS,
 }
+_DRAWS = 400  # of the latents, whose Monte Carlo error adds 0.25% to a squared error
+_STRETCHES = np.array([[-0.5, 1, 2.5], [0.5, 2, 3.5]])  # about the two modes, and between them
 
 
 @functools.cache
 def almond(setting, flexible):
     """One object for each model, so that each is compiled once."""
-    model = learned_prior.logistic if setting == "logistic" else learned_prior.normal_means
-    return nf.ALMOND(model) if flexible else nf.ALMOND(model, num_freqs=0)
+    if flexible:
+        return nf.ALMOND(
+            learned_prior.learned_means if setting == "means" else learned_prior.logistic
+        )
+    if setting == "means":
+        return nf.ALMOND(learned_prior.normal_means, num_freqs=0)
+    return nf.ALMOND(learned_prior.logistic, prior=dist.Normal)
 
 
-def fitted(setting, truth, seed, flexible=True, size=500):
+def simulated(setting, truth, seed, size=1000):
+    """The model's arguments, and the true effects."""
     if setting == "logistic":
-        data = learned_prior.simulate_logistic(truth, seed)
-    else:
-        data = (truth.simulate(seed, size),)
+        return learned_prior.simulate_logistic(truth, seed)
+    return (truth.simulate(seed, size),), truth.sample(np.random.default_rng(seed), size)
+
+
+def fitted(setting, data, seed, flexible=True):
     return almond(setting, flexible).fit(jax.random.key(seed), *data, progress_bar=False)
+
+
+def noise(u):
+    return dist.Normal(u, 1.0)
+
+
+@jax.jit
+def cdf(prior, u):
+    return prior.cdf(u)
+
+
+@jax.jit
+def pdf(prior, u):
+    return jnp.exp(prior.log_prob(u))
 
 
 def seeds(count):
@@ -43,77 +71,122 @@ def seeds(count):
 
 
 def accuracy(count=20):
-    print(f"| truth, 1,000 units | converged, of {count} | median W1 | median KS | smoothness |")
-    for name, truth in PROBLEMS.items():
+    """Median distances, and in brackets how many fits did not converge."""
+    print(f"| truth, {count} sets of 1,000 | learned_prior | fit_prior | seconds for each |")
+    for name, truth in (PROBLEMS | learned_prior.MORE_TRUTHS).items():
         rows = []
         for seed in seeds(count):
-            fit = fitted("normal means", truth, seed, size=1000)
-            found = distances(fit.distribution("u").cdf, truth.cdf)
-            rows.append((fit.converged, *found, fit.smoothness["shape"]))
-        _, ks, w1, smoothness = np.median(rows, axis=0)
-        converged = sum(row[0] for row in rows)
-        print(f"| {name} | {converged} | {w1:.3f} | {ks:.3f} | {smoothness:.3g} |", flush=True)
+            x, started = truth.simulate(seed), time.perf_counter()
+            fit, between = fitted("means", (x,), seed), time.perf_counter()
+            priors = fit.distribution("u"), nf.fit_prior(noise, x).distribution
+            seconds = between - started, time.perf_counter() - between
+            # Padded to one length, the series share a compiled cdf.
+            priors = (
+                nf.FourierBasis(np.pad(p.coefs, ((0, -len(p.coefs) % 65), (0, 0))), p.base_dist)
+                for p in priors
+            )
+            found = [distances(functools.partial(cdf, p), truth.cdf)[1] for p in priors]
+            rows.append((*found, *seconds, not fit.converged))
+        medians, failed = np.median(rows, 0), sum(row[-1] for row in rows)
+        print(
+            "| {} | {:.3f} ({}) | {:.3f} | {:.1f}, {:.1f} |".format(
+                name, medians[0], failed, *medians[1:4]
+            ),
+            flush=True,
+        )
 
 
 def _warned(fn, *args):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        return fn(*args), any(x.category is nf.ConvergenceWarning for x in caught)
+        return fn(*args), any(x.category in (nf.ConvergenceWarning, nf.FitWarning) for x in caught)
 
 
-def bands(count=50):
-    """For normal means, beside the band of NUTS on the same data."""
-    print(
-        f"| model | truth | warned, of {count} | coverage of the 95% band (error) "
-        "| mean width | NUTS's coverage | NUTS's width | mean true density |"
-    )
-    for setting, truths in TRUTHS.items():
-        for name, truth in truths.items():
-            grid, rows = learned_prior.bulk(truth), []
-            density = truth.pdf(grid)
-
-            def judged(lower, upper, density=density):
-                return np.mean((lower <= density) & (density <= upper)), np.mean(upper - lower)
-
-            for seed in seeds(count):
-                band, warned = _warned(fitted(setting, truth, seed).band, "u", grid)
-                nuts = (np.nan, np.nan)
-                if setting == "normal means":
-                    at, draws = shape_posterior.densities(
-                        truth.simulate(seed, 500), jax.random.key(seed)
-                    )
-                    ends = np.quantile(draws, [0.025, 0.975], axis=0)
-                    nuts = judged(*(np.interp(grid, at, end) for end in ends))
-                rows.append((warned, *judged(*band), *nuts))
-            warned, coverage, *others = np.transpose(rows)
-            cells = " | ".join(f"{x.mean():.3f}" for x in (*others, density))
-            print(
-                f"| {setting} | {name} | {warned.sum():.0f} | {coverage.mean():.3f} "
-                f"({stats.sem(coverage):.3f}) | {cells} |",
-                flush=True,
-            )
+def _judged(ends, truth):
+    return np.mean((ends[0] <= truth) & (truth <= ends[1])), np.mean(ends[1] - ends[0])
 
 
-def masses(count=50):
-    """The bimodal truth's mass about each mode, and between them."""
-    truth, ends = PROBLEMS["mixture"], np.array([[-0.5, 1, 2.5], [0.5, 2, 3.5]])
+def _central(draws):
+    return np.quantile(draws, [0.025, 0.975], axis=0)
 
-    def interval(seed):
-        fit = fitted("normal means", truth, seed)
 
-        def mass(params):
-            below, above = fit.distribution("u", params).cdf(ends)
-            return above - below
+def _effects_given_estimates(setting, fit, data):
+    """Posterior means, by a sum over a grid."""
+    u, params = np.linspace(-10, 30 if setting == "means" else 10, 2001), fit.params
+    prior = np.asarray(pdf(fit.distribution("u"), u))
+    if setting == "means":
+        weights = stats.norm.pdf(data[0][:, None], u) * prior
+    else:
+        (x, y), u = data, params["intercept"] + params["sd"] * u
+        logits = (2 * y - 1)[..., None] * (params["slope"] * x[..., None] + u)
+        weights = special.expit(logits).prod(0) * prior
+    return weights @ u / weights.sum(1)
 
-        found = fit.derived(mass)
-        return found.lower, found.upper
 
-    lower, upper = np.stack([interval(seed) for seed in seeds(count)], -1)
-    print("| stretch | true mass | coverage of the 95% interval | mean lower end | mean width |")
-    for (a, b), low, high in zip(ends.T, lower, upper, strict=True):
-        true = truth.cdf(b) - truth.cdf(a)
+def _one_simulation(setting, truth, seed):
+    (data, effects), keys = simulated(setting, truth, seed), jax.random.split(jax.random.key(seed))
+    fit, grid = fitted(setting, data, seed), learned_prior.bulk(truth)
+    band, warned = _warned(fit.band, "u", grid)
+    reference = getattr(shape_posterior, f"learned_{setting}")
+    nuts = reference(*data, fit.smoothness["shape_base"], grid, keys[0])
+    draws = fit.sample_posterior(keys[0], _DRAWS)
+    new = fit.predict(keys[1], *data, redraw=["u"], num_samples=32)
+    held_out = simulated(setting, truth, seed + 10**6)[0][-1]
+    if setting == "means":
+        u, new = draws["u"], new["x"]
+    else:
+        u = draws["intercept"][:, None] + draws["sd"][:, None] * draws["u"]
+        new, held_out = new["y"].sum(1), held_out.sum(0)
+    means = u.mean(0), _effects_given_estimates(setting, fit, data)
+    row = {
+        "warned": [warned],
+        "band": _judged(band, truth.pdf(grid)),
+        "NUTS's band": _judged(_central(nuts), truth.pdf(grid)),
+        "effects": _judged(_central(u), effects),
+        "squared errors": [np.mean((x - effects) ** 2) for x in means],
+        "KS from held-out data: predictions, fitted data": [
+            stats.ks_2samp(np.ravel(x), held_out, method="asymp").statistic
+            for x in (new, data[0] if setting == "means" else data[1].sum(0))
+        ],
+    }
+    if truth is PROBLEMS["mixture"]:
+        masses = np.asarray(_masses({name: draws[name] for name in fit.params}))
+        row["95% of draws dip"] = [np.mean(masses.argmin(1) == 1) >= 0.95]
+        for (a, b), mass in zip(_STRETCHES.T, masses.T, strict=True):
+            row[f"mass from {a} to {b}"] = _judged(_central(mass), truth.cdf(b) - truth.cdf(a))
+    return row
+
+
+@jax.jit
+@jax.vmap
+def _masses(params):
+    below, above = handlers.substitute(nf.learned_prior, params)("shape").cdf(_STRETCHES)
+    return above - below
+
+
+def uncertainty(count=50, setting="means"):
+    """Means over simulations, with their errors. An interval has its coverage, then its width."""
+    for name, truth in TRUTHS[setting].items():
+        rows = [_one_simulation(setting, truth, seed) for seed in seeds(count)]
+        print(f"{setting}, {name} truth, {count} simulations")
+        for key in rows[0]:
+            columns = np.array([row[key] for row in rows], float).T
+            cells = ", ".join(f"{x.mean():.4f} ({stats.sem(x):.4f})" for x in columns)
+            print(f"  {key}: {cells}", flush=True)
+
+
+def fit_prior_bands(count=50):
+    """On the data of ``uncertainty``."""
+    print("| truth | warned | coverage (error) | mean width |")
+    for name, truth in TRUTHS["means"].items():
+        grid, rows = learned_prior.bulk(truth), []
+        for seed in seeds(count):
+            band, warned = _warned(nf.fit_prior(noise, truth.simulate(seed)).band, grid)
+            rows.append((warned, *_judged(band, truth.pdf(grid))))
+        warned, coverage, width = np.transpose(rows)
         print(
-            f"| {a} to {b} | {true:.3f} | {np.mean((low <= true) & (true <= high)):.2f} "
-            f"| {low.mean():.3f} | {np.mean(high - low):.3f} |"
+            f"| {name} | {warned.sum():.0f} | {coverage.mean():.3f} ({stats.sem(coverage):.3f}) "
+            f"| {width.mean():.3f} |",
+            flush=True,
         )
 
 
@@ -121,9 +194,8 @@ def rejections(name, count, setting):
     """One replicate from each simulation, pooled, stands in for each one's own bootstrap."""
     statistics, pool = [], []
     for seed in seeds(count):
-        fits = (
-            fitted(setting, TRUTHS[setting][name], seed, flexible) for flexible in (False, True)
-        )
+        data = simulated(setting, TRUTHS[setting][name], seed, 500)[0]
+        fits = (fitted(setting, data, seed, flexible) for flexible in (False, True))
         test = nf.likelihood_ratio_test(jax.random.key(seed + 10**6), *fits, num_replicates=1)
         statistics.append(test.statistic)
         pool.extend(x for x in test.replicates if np.isfinite(x))
@@ -135,11 +207,11 @@ def rejections(name, count, setting):
     )
 
 
-def size(count=200, setting="normal means"):
+def size(count=200, setting="means"):
     rejections("normal", count, setting)
 
 
-def power(count=50, setting="normal means"):
+def power(count=50, setting="means"):
     rejections("bimodal", count, setting)
 
 
@@ -204,7 +276,8 @@ def profiles():
 
 
 STUDIES = {
-    study.__name__: study for study in (accuracy, bands, masses, size, power, intervals, profiles)
+    study.__name__: study
+    for study in (accuracy, uncertainty, fit_prior_bands, size, power, intervals, profiles)
 }
 
 
@@ -212,16 +285,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=list(STUDIES), default=list(STUDIES))
     parser.add_argument("--simulations", type=int, help="in place of each study's own number")
-    parser.add_argument(
-        "--test-on", choices=list(TRUTHS), default="normal means", help="for size and power"
-    )
+    parser.add_argument("--model", choices=list(TRUTHS), default="means")
     options = parser.parse_args()
     # Fits that end at a boundary or do not converge stay in every figure.
     warnings.simplefilter("ignore", nf.ConvergenceWarning)
     for name in options.studies:
         given = {"count": options.simulations} if options.simulations and name != "profiles" else {}
-        if name in ("size", "power"):
-            given["setting"] = options.test_on
+        if name in ("uncertainty", "size", "power"):
+            given["setting"] = options.model
         print(f"\n{name}", flush=True)
         STUDIES[name](**given)
 

@@ -19,6 +19,7 @@ from numpyro_fourier.density.censoring import censored
 from numpyro_fourier.density.components import fourier_param, fourier_sample
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.fitted import density_draws, fitted_distribution
+from numpyro_fourier.density.learned import learned_prior
 from numpyro_fourier.density.transform import FourierBasisTransform
 from numpyro_fourier.export import to_arviz
 from numpyro_fourier.fits.density import DensityFit, fit_density
@@ -58,6 +59,7 @@ __all__ = [
     "fourier_sample",
     "frequency_weights",
     "implicit_prior",
+    "learned_prior",
     "likelihood_ratio_test",
     "plot_convergence",
     "plot_density",

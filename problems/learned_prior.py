@@ -13,6 +13,15 @@ from problems.normal_means import Problem
 EFFECTS = {
     "normal": Problem((1.0,), (stats.norm(),)),
     "bimodal": Problem((0.5, 0.5), (stats.norm(-0.96, 0.28), stats.norm(0.96, 0.28))),
+    "skewed": Problem((1.0,), (stats.gamma(3, -(3**0.5), 3**-0.5),)),
+}
+
+
+MORE_TRUTHS = {
+    "log-normal": Problem((1.0,), (stats.lognorm(0.75, scale=1.5),)),
+    "t3": Problem((1.0,), (stats.t(3),)),
+    "uniform": Problem((1.0,), (stats.uniform(-2.5, 5.0),)),
+    "mirrored exponential": Problem((1.0,), (stats.weibull_max(1, scale=2.0),)),
 }
 
 
@@ -25,14 +34,19 @@ def normal_means(x, num_freqs=12):
         numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
 
 
-def logistic(x, y, num_freqs=8):
+def learned_means(x):
+    """The same, with nothing chosen."""
+    prior = nf.learned_prior("shape")
+    with numpyro.plate("units", len(x)):
+        numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
+
+
+def logistic(x, y, prior=lambda: nf.learned_prior("shape", standardize=True)):
     """A logistic regression with an intercept for each group. A group is a column of x and y."""
     intercept, slope = numpyro.param("intercept", 0.0), numpyro.param("slope", 0.0)
-    sd, prior = positive("sd", 1.0), dist.Normal()
-    if num_freqs:
-        prior = nf.fourier_param("shape", num_freqs, smoothness="auto", standardize=True)
+    sd, effects = positive("sd", 1.0), prior()
     with numpyro.plate("groups", x.shape[1]):
-        u = numpyro.sample("u", prior)
+        u = numpyro.sample("u", effects)
         with numpyro.plate("visits", x.shape[0]):
             numpyro.sample("y", dist.Bernoulli(logits=intercept + slope * x + sd * u), obs=y)
 
@@ -52,12 +66,13 @@ def intercepts(num_groups, num_freqs, smoothness):
 
 
 def simulate_logistic(truth, seed, groups=300, visits=10):
-    rng = np.random.default_rng(seed)
-    x = rng.standard_normal((visits, groups))
-    return x, rng.binomial(1, special.expit(-0.5 + x + 1.5 * truth.sample(rng, groups)))
+    """The data, and each group's intercept."""
+    rng, x = np.random.default_rng(seed), np.resize([-1.0, 1.0], (groups, visits)).T
+    intercepts = -0.5 + 1.5 * truth.sample(rng, groups)
+    return (x, rng.binomial(1, special.expit(x + intercepts))), intercepts
 
 
 def bulk(truth, points=101):
     """An even grid over the central 98% of a truth, on which to judge a band."""
-    u = np.linspace(-10, 10, 4001)
+    u = np.linspace(-20, 20, 8001)
     return np.linspace(*np.interp([0.01, 0.99], truth.cdf(u), u), points)

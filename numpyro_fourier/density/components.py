@@ -36,16 +36,43 @@ def _frequencies(num_freqs: int) -> np.ndarray:
     return np.arange(1, inputs.check_num_freqs(num_freqs) + 1)[:, None]
 
 
-def _pinned(
-    name: str, free: Array, num_freqs: int, base_dist: Any, period: Any, standardize: bool
-) -> FourierBasis:
-    """Return the density with a_0 = 1, which fixes the scale and phase that it ignores."""
+def with_first(name: str, free: Array, num_freqs: int) -> Array:
+    """Return the coefficients with a_0 = 1, which fixes the scale and phase that they ignore."""
     if jnp.shape(free) != (num_freqs, 2) or jnp.iscomplexobj(free):
         raise ValueError(
             f"Site '{name}_coefs' was given a value of shape {jnp.shape(free)}, but takes one set "
             f"of real pairs, of shape ({num_freqs}, 2). For posterior draws, use density_draws."
         )
-    coefs = jnp.concatenate([jnp.array([[1, 0]], jnp.result_type(free, float)), free])
+    return jnp.concatenate([jnp.array([[1, 0]], jnp.result_type(free, float)), free])
+
+
+def declare_penalty(
+    name: str, squares: Array, smoothness: Any, standardized: bool, base_of: str | None = None
+) -> None:
+    """Take half the smoothness times these squares of ``f"{name}_coefs"`` from the log joint.
+
+    ``base_of`` names a series, if these coefficients shape its base.
+    """
+    given = _checked_smoothness(smoothness, True)
+    weight = DEFAULT_SMOOTHNESS if given is None else given
+    global_sites.global_sample(
+        f"{name}_penalty",
+        dist.Unit(-weight / 2 * squares),
+        jnp.empty((0,)),
+        is_auxiliary=True,
+        is_penalty=True,
+        series=name,
+        smoothness=weight,
+        auto_smoothness=isinstance(smoothness, str),
+        standardized=standardized,
+        base_of=base_of,
+    )
+
+
+def _pinned(
+    name: str, free: Array, num_freqs: int, base_dist: Any, period: Any, standardize: bool
+) -> FourierBasis:
+    coefs = with_first(name, free, num_freqs)
     if not isinstance(standardize, bool | np.bool_):
         raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
     if period is None and standardize:
@@ -87,22 +114,9 @@ def fourier_param(
             ``base_dist=None`` means a normal base.
     """
     frequencies = _frequencies(num_freqs)
-    given = _checked_smoothness(smoothness, True)
-    weight = DEFAULT_SMOOTHNESS if given is None else given
     free = global_sites.global_param(f"{name}_coefs", jnp.zeros((num_freqs, 2)), nuisance=True)
     density = _pinned(name, free, num_freqs, base_dist, period, standardize)
-    penalty = dist.Unit(-weight / 2 * jnp.sum((frequencies * free) ** 2))
-    global_sites.global_sample(
-        f"{name}_penalty",
-        penalty,
-        jnp.empty((0,)),
-        is_auxiliary=True,
-        is_penalty=True,
-        series=name,
-        smoothness=weight,
-        auto_smoothness=isinstance(smoothness, str),
-        standardized=bool(standardize),
-    )
+    declare_penalty(name, jnp.sum((frequencies * free) ** 2), smoothness, bool(standardize))
     return density
 
 

@@ -145,7 +145,7 @@ def test_a_shape_whose_posterior_cannot_be_drawn_warns():
 
 @slow
 def test_intercepts_keep_their_errors_in_the_draws_of_a_mixed_model():
-    data = learned_prior.simulate_logistic(learned_prior.EFFECTS["bimodal"], 0)
+    data = learned_prior.simulate_logistic(learned_prior.EFFECTS["bimodal"], 0)[0]
     fit = fitted(learned_prior.logistic, *data)
     with warnings.catch_warnings(action="error", category=nf.ConvergenceWarning):
         draws = fit.sample_params(KEY)

@@ -18,7 +18,8 @@ from numpyro_fourier.almond.marginal.quadrature import Quadrature
 
 _PLACES = 1000  # at least, so that cubic interpolation follows a series' highest frequencies
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
-_NUDGE = 0.01  # of every free param at once, to see what it changes
+# Of every free param at once, to see what it changes. In small units, the first are too far.
+_NUDGES = 0.01 ** np.arange(1, 7)
 _MISMATCH = 0.01  # the mean relative error of interpolated changes, past which priors differ
 _EXCESS = 0.5  # nats that the units may gain from a prior whose mass seems to be over 1
 _ROUNDING = 100  # times epsilon
@@ -111,8 +112,12 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
     units, shares = z.shape[1], marginal.shares.T
     if marginal.dim > 1 or units < 2 or not is_double() or 4 * shares.size > _MOST_ENTRIES:
         return marginal
-    other = theta + _NUDGE * free * np.random.default_rng(0).standard_normal(len(theta))
-    pair = joint.evaluate(np.array([theta, other]), z.repeat(2, 0), prior=True)
+    direction = free * np.random.default_rng(0).standard_normal(len(theta))
+    for nudge in _NUDGES:
+        other = theta + nudge * direction
+        pair = joint.evaluate(np.array([theta, other]), z.repeat(2, 0), prior=True)
+        if abs(np.diff(pair.prior, axis=0)).mean() < 1:
+            break
     rest, size = pair.units - pair.prior, 1 + abs(pair.units[0]) + abs(pair.prior[0])
     if not (abs(rest[1] - rest[0]) <= _ROUNDING * epsilon() * size).all():
         return marginal

@@ -152,6 +152,13 @@ def _mismatch(call: Call, error: Exception) -> ValueError:
     )
 
 
+def _series(infer: dict[str, Any], prefix: str) -> Series:
+    base_of = infer["base_of"] and prefix + infer["base_of"]
+    return Series(
+        prefix + infer["series"], infer["auto_smoothness"], infer["standardized"], base_of
+    )
+
+
 def _site(site: Message, reader: Reader) -> Site:
     name, fn, infer = site["name"], site_distribution(site), site["infer"]
     shape = jax.eval_shape(lambda: fn.log_prob(site["value"])).shape
@@ -196,9 +203,7 @@ def _site(site: Message, reader: Reader) -> Site:
         and not fn.support.is_discrete
         and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(fn.support)),
         obstacle=_obstacle(site, reader) if kind == "discrete" else None,
-        series=Series(prefix + infer["series"], infer["auto_smoothness"], infer["standardized"])
-        if "series" in infer
-        else None,
+        series=_series(infer, prefix) if "series" in infer else None,
         width=int(np.prod(fn.event_shape)) if observed else 1,
     )
 

@@ -19,6 +19,7 @@ class Series(NamedTuple):
     name: str
     auto: bool
     standardized: bool
+    base_of: str | None = None  # another series, if these coefficients shape its base
 
 
 class Site(NamedTuple):

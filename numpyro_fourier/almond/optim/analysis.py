@@ -10,7 +10,13 @@ from numpyro_fourier.almond.marginal.protocol import Directions, Information, Ma
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim.errors import Solution, solve
-from numpyro_fourier.almond.optim.tolerances import ROUGH_ERRORS, SETTLED_BY_NEWTON, Distance, Goal
+from numpyro_fourier.almond.optim.tolerances import (
+    NETWORK_SLACK,
+    ROUGH_ERRORS,
+    SETTLED_BY_NEWTON,
+    Distance,
+    Goal,
+)
 
 MAX_REPORTED = 1024
 MAX_NUISANCE, _SUBSPACE = 128, 32
@@ -42,10 +48,21 @@ class Analysis(NamedTuple):
     def of(
         marginal: Marginal, directions: Directions, found: Information, penalties: list[Penalty]
     ) -> "Analysis":
-        return Analysis(marginal, directions, found, _solve(found, directions), penalties)
+        solution = _solve(found, directions)
+        analysis = Analysis(marginal, directions, found, solution, penalties)
+        return analysis.solved() if has_network(marginal) else analysis
 
     def solved(self, floor: float = 0.0) -> "Analysis":
-        return self._replace(solution=_solve(self.information, self.directions, floor))
+        if not has_network(self.marginal):
+            return self._replace(solution=_solve(self.information, self.directions, floor))
+        found = _solve(
+            _with_weights_held(self.information, self.directions), self.directions, floor
+        )
+        return self._replace(solution=found).gaining(self.solution.nuisance_gain)
+
+    def gaining(self, nats: float) -> "Analysis":
+        """With this for what the nuisance params have still to gain."""
+        return self._replace(solution=self.solution._replace(nuisance_gain=nats))
 
     def theta_at(self, x: np.ndarray) -> np.ndarray:
         return self.marginal.theta + x @ self.directions.basis.T
@@ -63,10 +80,27 @@ class Analysis(NamedTuple):
     def is_beyond(self, distance: Distance) -> bool:
         """Whether the maximum is further than this, by more than noise explains."""
         solution = self.solution
-        modules = any(site.module for site in self.marginal.joint.sites.params)
+        slack = NETWORK_SLACK if has_network(self.marginal) else 1
         left = solution.remaining - 2 * solution.noise
         far = (left > distance.estimates).any() or self.in_logs(left) > distance.logs
-        return bool(far or solution.nuisance_gain > distance.nuisances * (1 + 4 * modules))
+        return bool(far or solution.nuisance_gain > distance.nuisances * slack)
+
+
+def has_network(marginal: Marginal) -> bool:
+    return any(site.module for site in marginal.joint.sites.params)
+
+
+def _with_weights_held(found: Information, directions: Directions) -> Information:
+    """With the gradient whose Newton step moves the listed params alone.
+
+    In a network's weights the likelihood is far from quadratic, so that a step in those, and what
+    it would do to the others, has no meaning.
+    """
+    count, scale = directions.reported, found.scale
+    rows = (found.matrix.mean(0) / np.outer(scale, scale))[:count]
+    steps = found.gradient[:, :count] / scale[:count] @ np.linalg.pinv(rows[:, :count])
+    theirs = (steps @ rows * scale)[:, count:]
+    return found._replace(gradient=np.hstack([found.gradient[:, :count], theirs]))
 
 
 def _columns(chosen: np.ndarray) -> np.ndarray:
@@ -183,6 +217,8 @@ def analyse(
     if not directions.basis.size:
         nothing = Information(np.zeros((1, 0, 0)), np.zeros((1, 0)), np.zeros(0))
         return Analysis.of(marginal, directions, nothing, [])
+    if has_network(marginal) and not directions.reported and isinstance(marginal, Computed):
+        return by_score_squares(marginal, directions)  # no standard error rests on it
     penalties = penalties_of(marginal, directions.basis)
 
     def variance_reduced(found: Information) -> Information:
@@ -192,15 +228,16 @@ def analyse(
 
     # The base of a learned density is weakly identified, so that its errors are costly to refine.
     slack = 3 if directions.basis.shape[1] > directions.reported else 1
+    is_judged = not (has_network(marginal) and directions.reported)  # the nuisance params' gradient
 
     def rule(found: Information, *spent: float) -> Literal["matrix", "gradient"] | None:
-        solution = _solve(variance_reduced(found), directions)
+        solution = Analysis.of(marginal, directions, variance_reduced(found), penalties).solution
         far = (solution.remaining - 2 * solution.noise > SETTLED_BY_NEWTON.estimates).any()
         if only_if_near and (far or solution.nuisance_gain > 0.1) and solution.mc_error < _USABLE:
             return None
         # More draws may show that a direction is not flat after all.
         doubt = (2 if joint.structure.pattern is None else 4) * bool(solution.singular.any())
-        noise = float(solution.noise.max(initial=solution.nuisance_noise / 2))
+        noise = float(solution.noise.max(initial=solution.nuisance_noise / 2 * is_judged))
         shortfalls = (
             max(solution.mc_error / goal.errors / slack, doubt * (not solution.absorbed)),
             noise / goal.estimates / slack,

@@ -11,7 +11,7 @@ from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import choice
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
-from numpyro_fourier.almond.marginal.protocol import Marginal
+from numpyro_fourier.almond.marginal.protocol import Marginal, Value
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.marginal.tables import tabulated
 from numpyro_fourier.almond.mcmc import draws
@@ -20,16 +20,22 @@ from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
-from numpyro_fourier.almond.optim import quasi_newton, tolerances
-from numpyro_fourier.almond.optim.analysis import directions_of, is_projected
+from numpyro_fourier.almond.optim import quasi_newton, smoothness, tolerances
+from numpyro_fourier.almond.optim.analysis import (
+    Analysis,
+    by_score_squares,
+    directions_of,
+    is_projected,
+)
+from numpyro_fourier.almond.optim.boundaries import check_boundaries
 from numpyro_fourier.almond.optim.loop import Progress
-from numpyro_fourier.almond.optim.quasi_newton import Curvature
+from numpyro_fourier.almond.optim.quasi_newton import Curvature, curvature_of
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.state import resume, sharding, start
 from numpyro_fourier.almond.state.newton import NewtonState
 from numpyro_fourier.almond.state.state import History
 
-_FIRST_STEPS, _FIRST_COMPILED_STEPS = 100, 250
+_FIRST_STEPS, _FIRST_COMPILED_STEPS, _FIRST_NETWORK_STEPS = 100, 250, 125
 _LEAST_STEPS = 6
 _NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
 
@@ -63,10 +69,13 @@ class Approach:
         )
         self.nuisance = free & space.marks(lambda site: site.nuisance)
         # In a network's weights the likelihood is too far from quadratic, however few they are.
-        network = (free & space.marks(lambda site: site.module)).any()
+        self.network = bool((free & space.marks(lambda site: site.module)).any())
         default = isinstance(progress.state.optim_state, NewtonState)
-        self._newton = default and not (network or is_projected(self.nuisance))
+        self._newton = default and not (self.network or is_projected(self.nuisance))
         self._stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
+        # With a network: the likelihood, and what the last doubling of steps gained beyond drift.
+        self.recent_gain: float | None = None
+        self.value: Value | None = None
 
     @property
     def steps_left(self) -> int:
@@ -87,12 +96,50 @@ class Approach:
             self.compute = False
             return self.by_chains()
         if self.nuisance.any() and not state.average[self.nuisance].any():
-            # A series would otherwise do its base's work, and end at a poor local maximum.
-            found = self.unchecked(found, state.free & ~self.nuisance)
-        if type(found) is Quadrature and any(site.series for site in joint.sites.samples):
-            later = tabulated(found.finer, state.free)
-            found = later if later is not found.finer else found
-        return self.by_climbing(found)
+            return self._from_flat_series(found)
+        return self.by_climbing(self._tabulated(found))
+
+    def _tabulated(self, marginal: Computed) -> Computed:
+        if type(marginal) is Quadrature and any(x.series for x in self.joint.sites.samples):
+            later = tabulated(marginal.finer, self.progress.state.free)
+            return later if later is not marginal.finer else marginal
+        return marginal
+
+    def _from_flat_series(self, marginal: Computed) -> Marginal:
+        """The other params go first, or a series would do their work and end at a poor maximum."""
+        free, rng, curvature = self.progress.state.free & ~self.nuisance, self.rng, None
+        while True:
+            marginal = self.unchecked(marginal, free)
+            if not (directions := directions_of(marginal, free, rng)).bounded.any():
+                break
+            if not (analysis := by_score_squares(marginal, directions)).solution.boundary.any():
+                break
+            # In large units a scale of 1 is as good as zero, where it has no gradient.
+            higher = check_boundaries(analysis, marginal.value(rng), rng).higher
+            if not (higher and self.steps_left):
+                return self.by_climbing(marginal)
+            assert isinstance(higher.marginal, Computed)
+            self.record(marginal := higher.marginal)
+        marginal = self._tabulated(marginal)
+        for pair in smoothness.rivals(self.joint):
+            # Either can do the other's work, so each has a maximum at which the other is flat.
+            best = max((self._smoothed(marginal, x) for x in pair), key=smoothness.log_evidence)
+            assert isinstance(best.marginal, Computed)
+            self.record(marginal := best.marginal)
+            curvature = curvature_of(best)
+        return self.by_climbing(marginal, curvature)
+
+    def _smoothed(self, marginal: Computed, flat: int) -> Analysis:
+        """The maximum under the best smoothness, sought from the strongest at the site ``flat``."""
+        joint, free, search = marginal.joint, self.progress.state.free, smoothness.Search()
+        strengths = np.array(joint.programs.strengths)
+        strengths[flat] = smoothness.STRONGEST
+        marginal = self.unchecked(marginal.of(joint.with_programs(strengths=strengths)), free)
+        directions = directions_of(marginal, free, self.rng)
+        while changed := search.retuned(analysis := by_score_squares(marginal, directions)):
+            assert isinstance(changed.marginal, Computed)
+            marginal = self.unchecked(changed.marginal, free, curvature_of(changed))
+        return analysis
 
     def unchecked(
         self, marginal: Computed, free: np.ndarray, curvature: Curvature | None = None
@@ -119,10 +166,34 @@ class Approach:
 
     def by_chains(self, again: bool = False) -> Marginal:
         """Take ALMOND's own steps, twice as many each time."""
-        progress, count, calm = self.progress, min(self._stretch, self.steps_left), 0
+        if self.network:
+            return self._until_level()
+        stretch, self._stretch = self._stretch, 2 * self._stretch
+        return self._stepped(stretch, again)
+
+    def _until_level(self) -> Marginal:
+        """A network's weights never settle, so go on until the likelihood does."""
+        while True:
+            stretch = max(_FIRST_NETWORK_STEPS, int(self.progress.state.step) * bool(self.value))
+            before = self.value if stretch <= self.steps_left else None
+            marginal, self.recent_gain = self._stepped(stretch, True), None
+            self.value = marginal.value(self.rng, tolerances.NETWORK_NOISE)
+            if before:
+                gain, noise = self.value.gain_over(before)
+                units = self.joint.weights(marginal.theta, marginal.position).sum()
+                self.recent_gain = gain - noise - tolerances.NETWORK_DRIFT * units
+                if (
+                    self.recent_gain
+                    < tolerances.NETWORK_SLACK * tolerances.SETTLED_BY_AVERAGING.nuisances
+                ):
+                    return marginal
+            if not self.steps_left:
+                return marginal
+
+    def _stepped(self, stretch: int, again: bool) -> Marginal:
+        progress, count, calm = self.progress, min(stretch, self.steps_left), 0
         joint = self.joint = self.joint.with_programs(strengths=progress.state.strengths)
-        least, near = self._stretch // 4 if again else _LEAST_STEPS, _NEAR + len(self.nuisance) / 10
-        self._stretch *= 2
+        least, near = stretch // 4 if again else _LEAST_STEPS, _NEAR + len(self.nuisance) / 10
         for k in range(count if self.on_host else 0):
             progress.advance(joint, self.settings, 1)
             calm = calm + 1 if progress.state.optim_state.remaining < near else 0

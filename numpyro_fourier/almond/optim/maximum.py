@@ -18,7 +18,7 @@ from numpyro_fourier.almond.optim.analysis import Analysis, analyse, by_score_sq
 from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.boundaries import Findings, check_boundaries
 from numpyro_fourier.almond.optim.newton_steps import last_step, newton_step
-from numpyro_fourier.almond.optim.quasi_newton import Curvature
+from numpyro_fourier.almond.optim.quasi_newton import curvature_of
 from numpyro_fourier.almond.optim.tolerances import Distance, Goal
 
 _ROUNDS_A_RESTART = 5
@@ -67,13 +67,6 @@ def stopping_reason(
     return Stop.STALLED if stalled else None
 
 
-def _curvature(analysis: Analysis) -> Curvature:
-    found, bounded = analysis.information, analysis.directions.all_bounded
-    # No flatter than its own error, nor a logarithm so flat that a step would leave the region.
-    matrix = found.matrix.mean(0) + np.diag(found.matrix.std(0).diagonal() + bounded / 10)
-    return Curvature.of(matrix, found.scale)
-
-
 class _Maximiser:
     """A ``refit`` is for data that are simulated, and skips the checks of chains."""
 
@@ -87,6 +80,11 @@ class _Maximiser:
         computed = isinstance(marginal, Computed)
         return tolerances.SETTLED_BY_COMPUTING if computed else tolerances.SETTLED_BY_NEWTON
 
+    def analysed(self, marginal: Marginal, goal: Goal, only_if_near: bool = False) -> Analysis:
+        gain = self.approach.recent_gain
+        found = analyse(marginal, self.progress.state.free, self.rng, goal, only_if_near)
+        return found if gain is None else found.gaining(gain)
+
     def examined(self, marginal: Marginal, goal: Goal, before: Search | None = None) -> Search:
         self.progress.phase("standard errors")
         free, going, analysis = self.progress.state.free, self.approach.steps_left > 0, None
@@ -95,13 +93,13 @@ class _Maximiser:
         if isinstance(marginal, Computed) and smoothness.is_chosen(marginal.joint) and going:
             choosing = by_score_squares(marginal, directions_of(marginal, free, self.rng))
         else:
-            choosing = analysis = analyse(marginal, free, self.rng, goal, going)
+            choosing = analysis = self.analysed(marginal, goal, going)
         if going and (changed := self.smoothing.retuned(choosing)):
             self.approach.set_strengths(changed.marginal.joint.programs.strengths)
             return Search(changed, goal, True, rounds, setbacks)
         if not analysis and before and before.retuned and isinstance(marginal, Computed):
-            marginal = self.approach.by_climbing(marginal, _curvature(choosing))
-        analysis = analysis or analyse(marginal, free, self.rng, goal)
+            marginal = self.approach.by_climbing(marginal, curvature_of(choosing))
+        analysis = analysis or self.analysed(marginal, goal)
         tolerable += not analysis.is_beyond(tolerances.TOLERABLE)
         return Search(analysis, goal, False, rounds, setbacks, tolerable)
 
@@ -112,9 +110,11 @@ class _Maximiser:
         marginal: Marginal | None = None
         if approach.newton and isinstance(start := analysis.marginal, Computed):
             if search.retuned:
-                marginal = approach.unchecked(start, self.progress.state.free, _curvature(analysis))
+                marginal = approach.unchecked(
+                    start, self.progress.state.free, curvature_of(analysis)
+                )
             else:
-                marginal = approach.by_climbing(start, _curvature(analysis))
+                marginal = approach.by_climbing(start, curvature_of(analysis))
             failed = not search.retuned and (marginal.theta == start.theta).all()
         else:
             marginal = newton_step(analysis, self.rng) if approach.newton else None
@@ -130,7 +130,7 @@ class _Maximiser:
         going, drawn = stop in (Stop.SETTLED, Stop.NO_NEARER), isinstance(marginal, Langevin)
         going &= approach.steps_left > 0 and search.rounds < tolerances.MAX_ROUNDS
         if search.retuned or (drawn and not self.refit and analysis.is_beyond(settled)):
-            analysis = analyse(marginal, self.progress.state.free, rng, search.goal)
+            analysis = self.analysed(marginal, search.goal)
         if not self.refit and approach.recoupled(marginal.theta) and going:
             return approach.first()
         chains, mixing = None, Mixing(np.nan, None)
@@ -141,7 +141,10 @@ class _Maximiser:
         self.progress.phase("likelihood")
         if going and approach.newton and not analysis.is_beyond(tolerances.TOLERABLE):
             marginal = approach.record(marginal.at(last_step(analysis, rng), rng))
-        here = marginal.value(rng, GOAL * (3 if self.refit else 1))
+        if approach.value and approach.value.likelihood.mcse > tolerances.NETWORK_NOISE:
+            here = approach.value  # which took all the work allowed, and would hardly repay more
+        else:
+            here = marginal.value(rng, GOAL * (3 if self.refit else 1))
         found = check_boundaries(analysis, here, rng)
         if found.higher and approach.newton and approach.steps_left > 0 and going:
             higher = approach.record(found.higher.marginal)

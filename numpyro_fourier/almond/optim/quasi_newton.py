@@ -14,7 +14,7 @@ from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
 from numpyro_fourier.almond.marginal.protocol import Directions, Information
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim import tolerances
-from numpyro_fourier.almond.optim.analysis import penalties_of, with_score_squares
+from numpyro_fourier.almond.optim.analysis import Analysis, penalties_of, with_score_squares
 
 _LONGEST = 1.0  # step in a logarithm or logit, or twice that if the first half gains as promised
 _FAR = 2.0  # nats gained for each param, after which old curvature is worthless
@@ -80,6 +80,13 @@ class Curvature(NamedTuple):
         # A step across a kink can make it seem that the data say more than complete data would.
         lengths = np.linalg.norm(found * self.lengths[:, None], axis=0) * len(values) ** 0.5
         return self.axes @ found / np.minimum(lengths, 1.0)
+
+
+def curvature_of(analysis: Analysis) -> Curvature:
+    found, bounded = analysis.information, analysis.directions.all_bounded
+    # No flatter than its own error, nor a logarithm so flat that a step would leave the region.
+    matrix = found.matrix.mean(0) + np.diag(found.matrix.std(0).diagonal() + bounded / 10)
+    return Curvature.of(matrix, found.scale)
 
 
 def measured(marginal: Computed, directions: Directions) -> Curvature:

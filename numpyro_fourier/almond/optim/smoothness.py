@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.optim.analysis import Analysis, Penalty
 
 _STRENGTHS = 3.0 ** np.arange(-5, 5.1, 0.5)  # multiples of the default smoothness
@@ -28,6 +29,12 @@ def is_chosen(joint: Joint) -> bool:
     return any(site.series and site.series.auto for site in joint.sites.samples)
 
 
+def rivals(joint: Joint) -> list[tuple[int, int]]:
+    """The penalty sites of each series that has a base of free shape, and of that base."""
+    marks = {k: site.series for k, site in enumerate(joint.sites.samples) if site.series}
+    return [(j, k) for j in marks for k in marks if marks[k].base_of == marks[j].name]
+
+
 def has_free_series(analysis: Analysis) -> bool:
     samples = analysis.marginal.joint.sites.samples
     return any(samples[x.site].series and x.matrix.any() for x in analysis.penalties)
@@ -41,10 +48,8 @@ def automatic(analysis: Analysis) -> list[Penalty]:
     return [] if analysis.directions.projected else auto
 
 
-def _alternatives(
-    analysis: Analysis, penalty: Penalty, candidates: np.ndarray
-) -> Iterator[tuple[float, np.ndarray]]:
-    """For each strength: the log evidence, and the covariance at its maximum."""
+def _precision(analysis: Analysis) -> np.ndarray:
+    """Of the posterior, in the coordinates' natural units."""
     information, strengths = analysis.information, analysis.marginal.joint.programs.strengths
     scale, bounded = information.scale, analysis.directions.bounded
     units = np.outer(scale, scale)
@@ -52,16 +57,39 @@ def _alternatives(
     values, vectors = np.linalg.eigh((information.matrix.mean(0) - penalties) / units)
     data = vectors * np.maximum(values, _VAGUE) @ vectors.T
     data += np.diag(np.pad(bounded, (0, len(scale) - len(bounded))) / scale**2)
+    return data + penalties / units
+
+
+def _log_prior(penalty: Penalty, strength: float) -> float:
+    """The part of the log evidence that normalises the penalty, and the strength's own prior."""
     rank = np.count_nonzero(penalty.matrix.diagonal())
+    return rank * np.log(strength) / 2 + _FLAT_BONUS * np.isclose(strength, STRONGEST)
+
+
+def log_evidence(analysis: Analysis) -> float:
+    """At a maximum of a computed likelihood, up to a constant that all maxima share."""
+    assert isinstance(marginal := analysis.marginal, Computed)
+    strengths, scale = marginal.joint.programs.strengths, analysis.information.scale
+    volume = np.linalg.slogdet(_precision(analysis))[1] / 2 + np.log(scale).sum()
+    priors = sum(_log_prior(x, strengths[x.site]) for x in automatic(analysis))
+    return marginal.objective + priors - volume
+
+
+def _alternatives(
+    analysis: Analysis, penalty: Penalty, candidates: np.ndarray
+) -> Iterator[tuple[float, np.ndarray]]:
+    """For each strength: the log evidence, and the covariance at its maximum."""
+    information, strengths = analysis.information, analysis.marginal.joint.programs.strengths
+    scale, precision = information.scale, _precision(analysis)
+    units = np.outer(scale, scale)
     for strength in candidates:
         more = strength - strengths[penalty.site]
-        matrix = data + (penalties + more * penalty.matrix) / units
+        matrix = precision + more * penalty.matrix / units
         gradient = (information.gradient.mean(0) + more * penalty.gradient) / scale
         inverse = np.linalg.inv(matrix)
         evidence = more * penalty.value + gradient @ inverse @ gradient / 2
-        evidence += (rank * np.log(strength) - np.linalg.slogdet(matrix)[1]) / 2
-        bonus = _FLAT_BONUS * (strength == STRONGEST)
-        yield evidence + bonus, inverse / units
+        evidence += _log_prior(penalty, strength) - np.linalg.slogdet(matrix)[1] / 2
+        yield evidence, inverse / units
 
 
 class Search:

@@ -19,7 +19,7 @@ class Distance(NamedTuple):
     """How far from the maximum the params may be."""
 
     estimates: float  # standard errors
-    nuisances: float  # nats; a network can always fit a little more of the noise, and gets 5 times
+    nuisances: float  # nats
     logs: float = math.inf  # in a logarithm or logit, which is the share of its error that changes
 
 
@@ -29,6 +29,11 @@ TOLERABLE = Distance(0.1, 0.3)  # where a search that gets no nearer may stop
 # A last Newton step from these changes a standard error by well under its own error.
 SETTLED_BY_COMPUTING, SETTLED_BY_NEWTON = Distance(0.02, 0.01), Distance(0.03, 0.03, 0.003)
 SETTLED_BY_AVERAGING = Distance(0.07, 0.5)
+
+NETWORK_SLACK = 5  # times those nats, since a network can always fit a little more of the noise
+# Its likelihood is measured to so many nats, and may go on gaining this much for each unit
+# as the steps double: a Kullback-Leibler divergence that moves the data's cdf by 0.02 at most.
+NETWORK_NOISE, NETWORK_DRIFT = 0.5, 1e-3
 
 # Nats that a quasi-Newton step promises when it is not worth taking, if it is cheap and if not.
 NO_GAIN, LITTLE_GAIN = 1e-7, 1e-4

@@ -141,7 +141,10 @@ class ShapePosterior:
 def _prior(analysis: Analysis, chosen: np.ndarray, origin: np.ndarray) -> tuple[_Prior, np.ndarray]:
     """And the estimates, in the sampler's coordinates."""
     joint, scale, size = analysis.marginal.joint, analysis.information.scale[chosen], len(origin)
-    strengths, automatic = joint.programs.strengths, smoothness.automatic(analysis)
+    # A base keeps its chosen strength. Were both free, chains would have to cross between the modes
+    # at which the base or the series makes the shape, and the series alone can stand for either.
+    strengths, bases = joint.programs.strengths, [site for _, site in smoothness.rivals(joint)]
+    automatic = [x for x in smoothness.automatic(analysis) if x.site not in bases]
     gradient, precision, series, now = np.zeros(size), np.zeros((size, size)), [], []
     for penalty in analysis.penalties:
         matrix = penalty.matrix[np.ix_(chosen, chosen)]

@@ -1,0 +1,119 @@
+"""A learned prior that declares all of its own params."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints, transforms
+from scipy import special
+
+from numpyro_fourier import global_sites
+from numpyro_fourier.density.components import declare_penalty, with_first
+from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.spline import CENTRES, SplineTransform
+
+_NUM_FREQS = 12  # more than noisy data resolve, so that the smoothness sets the detail
+# The normal score at which the warp's slope starts to level off, so that all moments are finite.
+_LEVELS_OFF = 4.0
+# The least slope, against 1 at the median. An edge is this soft, so that no value is impossible.
+_LEAST_SLOPE = 0.07
+# Normal scores for a trapezoidal rule, with several to the shortest wave of the series.
+_SCORES = np.linspace(-9.0, 9.0, 257)
+
+
+def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
+    """What the link adds to the params' names, and the steps from its scale to the support."""
+    named = {"real": (-math.inf, math.inf), "positive": (0.0, math.inf)}
+    ends = named.get(support, ()) if isinstance(support, str) else tuple(np.ravel(support))
+    if not (len(ends) == 2 and all(isinstance(x, Real) for x in ends) and ends[0] < ends[1]):
+        raise ValueError(
+            f'`support` is {support!r}. Give "real", "positive", or (low, high) with low < high. '
+            "For angles, use fourier_param with `period`."
+        )
+    low, high = map(float, ends)
+    if math.isinf(low) and math.isinf(high):
+        return "", []
+    if math.isinf(high):
+        shift = [transforms.AffineTransform(low, 1.0)] if low else []
+        return "log_", [transforms.ExpTransform(), *shift]
+    if math.isinf(low):
+        return "log_", [transforms.ExpTransform(), transforms.AffineTransform(high, -1.0)]
+    return "logit_", [transforms.SigmoidTransform(), transforms.AffineTransform(low, high - low)]
+
+
+def _warp(skew: Array, tail: Array) -> SplineTransform:
+    """The log of its slope is quadratic in the normal score.
+
+    That is exact for a log-normal (tail 0) and a uniform (skew 0, tail -1), and near an exponential
+    (about 0.8 and -0.35) and Student's t (tail above 0).
+    """
+    z = _LEVELS_OFF * np.tanh(CENTRES / _LEVELS_OFF)
+    return SplineTransform.with_slopes(_LEAST_SLOPE + jnp.exp(skew * z + tail * z**2 / 2))
+
+
+def _moments(coefs: Array, warp: SplineTransform) -> tuple[Array, Array]:
+    """The mean and sd of the warp of a series on a standard normal."""
+    angles = np.pi * np.outer(np.arange(len(coefs)), 2 * special.ndtr(_SCORES) - 1)
+    cos, sin = np.cos(angles), np.sin(angles)
+    waves = np.stack([np.hstack([cos, -sin]), np.hstack([sin, cos])], 1).reshape(coefs.size, -1)
+    parts = jnp.dot(coefs.ravel(), waves, precision="highest").reshape(2, -1)
+    weights = (parts**2).sum(0) * np.exp(-(_SCORES**2) / 2)
+    weights, y = weights / weights.sum(), warp(_SCORES)
+    mean = jnp.sum(weights * y)
+    return mean, jnp.sqrt(jnp.sum(weights * (y - mean) ** 2))
+
+
+def learned_prior(
+    name: str,
+    dim: int | None = None,
+    *,
+    support: str | tuple[float, float] = "real",
+    standardize: bool = False,
+) -> FourierBasis:
+    """Declare a distribution of unknown shape, with nothing to choose, for ALMOND or SVI.
+
+    It is a Fourier series on a warped normal, which has its own skew and tail weight. Both are
+    shrunk towards the normal, by as much as :meth:`ALMOND.fit` finds best by evidence. The params
+    ``f"{name}_mean"`` and ``f"{name}_sd"`` are the whole distribution's. The nuisance parameters
+    ``f"{name}_coefs"`` and ``f"{name}_base_coefs"`` hold its shape.
+
+    Args:
+        name: The prefix of the sites' names.
+        dim: None, for a scalar. A vector is refused: :func:`implicit_prior` learns one.
+        support: ``"real"``, ``"positive"`` or ``(low, high)``, of which either end may be infinite.
+            On a half-line all of this describes the log of the distance from its end, and in an
+            interval the logit. The params are then named as in ``f"{name}_log_mean"`` and
+            ``f"{name}_logit_sd"``.
+        standardize: Whether to hold the mean at 0 and the sd at 1, for a model that has its own
+            intercept and scale.
+    """
+    if dim is not None:
+        raise ValueError(
+            f"`dim` is {dim!r}, but learned_prior describes a scalar. Leave `dim` out, or for a "
+            "vector use implicit_prior."
+        )
+    prefix, link = _link(support)
+    if not isinstance(standardize, bool | np.bool_):
+        raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
+    if standardize and link:
+        raise ValueError(
+            f"A prior with the support {support!r} cannot be shifted to mean 0. Give `support` or "
+            "`standardize`, not both."
+        )
+    mean, sd = 0.0, 1.0
+    if not standardize:
+        mean = global_sites.global_param(f"{name}_{prefix}mean", 0.0)
+        sd = global_sites.global_param(f"{name}_{prefix}sd", 1.0, constraint=constraints.positive)
+    free = global_sites.global_param(f"{name}_coefs", jnp.zeros((_NUM_FREQS, 2)), nuisance=True)
+    coefs = with_first(name, free, _NUM_FREQS)
+    declare_penalty(name, jnp.sum((np.arange(len(coefs))[:, None] * coefs) ** 2), "auto", True)
+    shape = global_sites.global_param(f"{name}_base_coefs", jnp.zeros(2), nuisance=True)
+    declare_penalty(f"{name}_base", jnp.sum(shape**2), "auto", True, base_of=name)
+    warp = _warp(*shape)
+    own_mean, own_sd = _moments(coefs, warp)
+    place = transforms.AffineTransform(mean - sd * own_mean / own_sd, sd / own_sd)
+    return FourierBasis(coefs, dist.TransformedDistribution(dist.Normal(), [warp, place, *link]))
