@@ -37,7 +37,8 @@ def _learned(base_smoothness):
     scores = np.linspace(-4.5, 4.5, 121)
     skew, tail = numpyro.sample("base", dist.Normal(np.zeros(2))) / jnp.sqrt(base_smoothness)
     z = 4 * np.tanh(scores / 4)
-    widths, masses = 0.07 + jnp.exp(skew * z + tail * z**2 / 2), _series(scores)
+    bend = 1.2 * jnp.tanh((tail - skew**2) / 2.4)
+    widths, masses = 0.05 + jnp.exp(skew * z + bend * z**2 / 2), _series(scores)
     values = widths.cumsum() - widths / 2
     values -= masses @ values
     own = jnp.sqrt(masses @ values**2)

@@ -4,6 +4,7 @@ import math
 from numbers import Real
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -15,12 +16,15 @@ from numpyro_fourier import global_sites
 from numpyro_fourier.density.components import declare_penalty, with_first
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.spline import CENTRES, SplineTransform
+from numpyro_fourier.density.supports import is_decreasing
 
 _NUM_FREQS = 12  # more than noisy data resolve, so that the smoothness sets the detail
 # The normal score at which the warp's slope starts to level off, so that all moments are finite.
 _LEVELS_OFF = 4.0
 # The least slope, against 1 at the median. An edge is this soft, so that no value is impossible.
-_LEAST_SLOPE = 0.07
+_LEAST_SLOPE = 0.05
+# Much past a uniform, the base would grow a spike at each end. Modes are the series' work.
+_MOST_BEND = 1.2
 # Normal scores for a trapezoidal rule, with several to the shortest wave of the series.
 _SCORES = np.linspace(-9.0, 9.0, 257)
 
@@ -46,13 +50,14 @@ def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
 
 
 def _warp(skew: Array, tail: Array) -> SplineTransform:
-    """The log of its slope is quadratic in the normal score.
+    """The log of its slope is ``skew * z + bend * z^2 / 2`` at the normal score z.
 
-    That is exact for a log-normal (tail 0) and a uniform (skew 0, tail -1), and near an exponential
-    (about 0.8 and -0.35) and Student's t (tail above 0).
+    A bend of 0 gives a log-normal, one of -1 a uniform, and a positive one tails like Student's.
+    With a ``tail`` of 0 the bend is that of Wilson and Hilferty's approximation to a gamma.
     """
     z = _LEVELS_OFF * np.tanh(CENTRES / _LEVELS_OFF)
-    return SplineTransform.with_slopes(_LEAST_SLOPE + jnp.exp(skew * z + tail * z**2 / 2))
+    bend = _MOST_BEND * jnp.tanh((tail - skew**2) / (2 * _MOST_BEND))
+    return SplineTransform.with_slopes(_LEAST_SLOPE + jnp.exp(skew * z + bend * z**2 / 2))
 
 
 def _moments(coefs: Array, warp: SplineTransform) -> tuple[Array, Array]:
@@ -97,6 +102,8 @@ def learned_prior(
             "vector use implicit_prior."
         )
     prefix, link = _link(support)
+    with jax.ensure_compile_time_eval():
+        falls = bool(is_decreasing(link))
     if not isinstance(standardize, bool | np.bool_):
         raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
     if standardize and link:
@@ -114,6 +121,7 @@ def learned_prior(
     shape = global_sites.global_param(f"{name}_base_coefs", jnp.zeros(2), nuisance=True)
     declare_penalty(f"{name}_base", jnp.sum(shape**2), "auto", True, base_of=name)
     warp = _warp(*shape)
-    own_mean, own_sd = _moments(coefs, warp)
+    # Below an upper end the link falls, so on its scale the series runs backwards.
+    own_mean, own_sd = _moments(coefs * np.array([1, -1]) if falls else coefs, warp)
     place = transforms.AffineTransform(mean - sd * own_mean / own_sd, sd / own_sd)
     return FourierBasis(coefs, dist.TransformedDistribution(dist.Normal(), [warp, place, *link]))

@@ -1,9 +1,10 @@
-"""Pointwise credible bands, from a Laplace approximation to each fit that the search tried."""
+"""Pointwise credible bands, over the fits that the search tried."""
 
 import numpy as np
 from scipy.special import softmax
 
-from numpyro_fourier.fits.model import Expansion
+from numpyro_fourier.fits.draws import Draws, root_basis
+from numpyro_fourier.fits.model import Expansion, Model
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.threads import one_blas_thread
 
@@ -16,7 +17,9 @@ def _shares(fits: list[Optimum]) -> np.ndarray:
     return np.round(_DRAWS * softmax([fit.log_evidence for fit in fits])).astype(int)
 
 
-def _draws(fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndarray) -> np.ndarray:
+def _laplace_draws(
+    fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
     """Draws of the density, with its square root linear in the parameters.
 
     The base and the low frequencies trade off along a curved ridge, which draws of the parameters
@@ -30,19 +33,28 @@ def _draws(fit: Optimum, t: np.ndarray, log_jacobian: np.ndarray, noise: np.ndar
     return np.where(density > 0, draws, 0.0)
 
 
+def _posterior_draws(
+    model: Model, t: np.ndarray, log_jacobian: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    return abs(weights @ root_basis(model, t, model.log_density(t) - log_jacobian)) ** 2
+
+
 @np.errstate(all="ignore")
 @one_blas_thread()
 def credible_band(
-    fits: list[Optimum], grid: np.ndarray, prob: float
+    fits: list[Optimum], drawn: Draws | None, grid: np.ndarray, prob: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Equal-tailed limits for the density of u, widened if need be to hold the first fit."""
+    """Equal-tailed limits for the density of u, widened if need be to hold the first fit.
+
+    If none are ``drawn`` from the posterior, each fit has its Laplace approximation.
+    """
     leader = fits[0].model
     support = leader.base.support
     rng = np.random.default_rng(0)
     noises = [
         (fit, rng.standard_normal((share, len(fit.factor))))
         for fit, share in zip(fits, _shares(fits), strict=True)
-        if share
+        if share and not drawn
     ]
     limits = np.zeros((2, len(grid)))
     inside = np.flatnonzero(support.contains(grid))
@@ -50,8 +62,14 @@ def credible_band(
         index = inside[start : start + _BLOCK]
         t = leader.base.link(grid[index], leader.params)
         log_jacobian = support.log_jacobian(t)
-        draws = np.vstack([_draws(fit, t, log_jacobian, noise) for fit, noise in noises])
-        lower, upper = np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+        if drawn:
+            draws = [
+                _posterior_draws(fits[k].model, t, log_jacobian, x)
+                for k, x in drawn.weights.items()
+            ]
+        else:
+            draws = [_laplace_draws(fit, t, log_jacobian, noise) for fit, noise in noises]
+        lower, upper = np.quantile(np.vstack(draws), [(1 - prob) / 2, (1 + prob) / 2], axis=0)
         best = np.exp(leader.log_density(t) - log_jacobian)
         limits[:, index] = np.minimum(lower, best), np.maximum(upper, best)
     return limits[0], limits[1]

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import ndtri, softmax
+from scipy.special import ndtri
 
 from numpyro_fourier.fits.bases import Frame
+from numpyro_fourier.fits.draws import shares
 from numpyro_fourier.fits.inputs import warn
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.optimum import Optimum
@@ -59,8 +60,7 @@ def _evaluator(fn: Callable[..., Any]) -> Callable[[Model], np.ndarray]:
 
 def _resampled(fits: list[Optimum]) -> list[tuple[Optimum, float]]:
     """Some candidates, with weights in proportion to their evidence."""
-    running = np.cumsum(softmax([fit.log_evidence for fit in fits]))
-    counts = np.bincount(np.searchsorted(running, (np.arange(_SHARES) + 0.5) / _SHARES))
+    counts = np.bincount(shares(fits, _SHARES))
     return [(fits[i], counts[i] / _SHARES) for i in np.flatnonzero(counts)]
 
 

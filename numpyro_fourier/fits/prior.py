@@ -11,8 +11,10 @@ from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.fits import inputs, storage
 from numpyro_fourier.fits.derived import Derived, derive
 from numpyro_fourier.fits.design import Design, are_constant, check_design, read_design
+from numpyro_fourier.fits.draws import Draws, posterior_draws
 from numpyro_fourier.fits.layout import locate, stable_range
 from numpyro_fourier.fits.likelihood import Likelihood
+from numpyro_fourier.fits.marginals import build_kernel
 from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.posterior import Posterior
@@ -53,6 +55,7 @@ class PriorFit(Fit):
         smoothness: float,
         rows: Rows,
         weights: np.ndarray,
+        weight_factor: float,
         edges: np.ndarray,
         design: Design,
         profile: Profile | None,
@@ -64,6 +67,9 @@ class PriorFit(Fit):
         self.mean_coefs, self.scale_coefs = design.split(coefs.copy())
         self.mean_coef_errors, self.scale_coef_errors = design.split(errors)
         self._row_shapes = [column.shape[1:] for column in rows.columns]
+        # The data are kept until the band or a pickle needs draws, which then take their place.
+        self._draws: Draws | None = None
+        self._data: tuple[Rows, np.ndarray] | None = rows, weights * weight_factor
         model = fits[0].model
         total = weights @ Posterior(model, edges, rows, np.arange(len(rows))).log_marginal
         super().__init__(fits, total, smoothness, rows.point_mass_at, model.point_mass_prob)
@@ -112,9 +118,17 @@ class PriorFit(Fit):
             )
         return derive(fn, self._fits, self._coef_axes, inputs.as_probability(prob))
 
+    def _posterior_draws(self) -> Draws | None:
+        if data := self._data:
+            with one_blas_thread():
+                kernel = build_kernel(*data, self._edges, self._model.base.frame, self._model)
+                self._draws, self._data = posterior_draws(kernel, self._fits), None
+        return self._draws
+
     def _write(self, own: dict[str, Any]) -> storage.State:
         likelihood, design = own.pop("_likelihood"), own.pop("_design")
-        del own["mean_coefs"], own["scale_coefs"]
+        del own["mean_coefs"], own["scale_coefs"], own["_data"], own["_draws"]
+        drawn = self._posterior_draws()
         return {
             **super()._write(own),
             "likelihood": likelihood.function,
@@ -126,6 +140,7 @@ class PriorFit(Fit):
             "coefs": own.pop("_coefs"),
             "coef_errors": np.append(own.pop("mean_coef_errors"), own.pop("scale_coef_errors")),
             "coef_axes": own.pop("_coef_axes"),
+            "band_draws": drawn._asdict() if drawn else None,
         }
 
     def _read(self, state: storage.State) -> None:
@@ -133,6 +148,7 @@ class PriorFit(Fit):
         self._likelihood = Likelihood(state["likelihood"], self._model.base.support)
         self._likelihood.limits = tuple(state["link_limits"])
         self._edges, self._row_shapes = state["mesh"], state["row_shapes"]
+        self._draws, self._data = state["band_draws"] and Draws(**state["band_draws"]), None
         self._design = design = Design(state["widths"], state["labels"])
         self._coefs, self._coef_axes = state["coefs"], state["coef_axes"]
         self.mean_coefs, self.scale_coefs = design.split(self._coefs.copy())
@@ -267,7 +283,7 @@ def fit_prior(
     else:
         fits, edges = select_shape(rows, counts * factor, lay_out(rows, counts), *settings)
     chosen = fits[0].smoothness / factor if smoothness is None else smoothness
-    fit = PriorFit(fits, chosen, rows, counts, edges, design, profile)
+    fit = PriorFit(fits, chosen, rows, counts, factor, edges, design, profile)
     check_defined(rows, len(rows) // 2, fits[0].model.quantiles(np.array([0.001, 0.999])))
     _check_stable(rows, fits[0].model)
     return fit

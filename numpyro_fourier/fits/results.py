@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.fits import storage
 from numpyro_fourier.fits.bands import credible_band
+from numpyro_fourier.fits.draws import Draws
 from numpyro_fourier.fits.inputs import as_probability, finite_array, warn
 from numpyro_fourier.fits.optimum import Optimum
 
@@ -86,8 +87,15 @@ class Fit:
             The lower and upper limits, each shaped like ``grid``.
         """
         points = finite_array(grid, "grid").astype(np.float64)
-        lower, upper = credible_band(self._fits, points.ravel(), as_probability(prob))
+        prob, drawn = as_probability(prob), self._posterior_draws()
+        if drawn and drawn.complaint:
+            warn(drawn.complaint)
+        lower, upper = credible_band(self._fits, drawn, points.ravel(), prob)
         return lower.reshape(points.shape), upper.reshape(points.shape)
+
+    def _posterior_draws(self) -> Draws | None:
+        """None where Laplace's approximation serves, as it does for values seen exactly."""
+        return None
 
     def _summary(self) -> dict[str, str]:
         summary = {

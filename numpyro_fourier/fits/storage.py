@@ -13,7 +13,7 @@ from numpyro_fourier.fits.model import Model
 from numpyro_fourier.fits.optimum import Optimum
 from numpyro_fourier.fits.supports import Support
 
-VERSION = 2
+VERSION = 3
 
 State = dict[str, Any]
 
@@ -59,6 +59,8 @@ def upgraded(state: State) -> State:
     """The state of a pickle of any version, in the present one."""
     if "_fits" in state:
         state = _from_version_1(state)
+    if state["version"] == 2:  # a prior's band then stays the normal approximation that it was
+        state = state | {"version": 3} | ({"band_draws": None} if "likelihood" in state else {})
     if state["version"] > VERSION:
         raise ValueError(
             f"This fit was pickled in format version {state['version']}, but this release of "

@@ -51,9 +51,32 @@ def test_one_call_leaves_a_normal_prior_normal():
 
     found = nf.ALMOND(model).fit(KEY, x, progress_bar=False)
     best = stats.norm.logpdf(x, x.mean(), x.std()).sum()
+    assert found.result.state.step <= 500
     assert found.converged and found.summary.log_likelihood == pytest.approx(best, abs=1)
     u = Predictive(model, params=found.params, num_samples=50)(KEY, x)["u"]
     assert distances(empirical_cdf(u), problem.cdf)[1] < 0.1
+
+
+@pytest.mark.slow
+def test_one_call_stops_by_the_likelihood_and_the_listed_params():
+    problem, covariate = PROBLEMS["exponential"], np.random.default_rng(0).standard_normal(500)
+    x = problem.simulate(1, 500) + 0.5 * covariate
+
+    def model(covariate, x):
+        slope = numpyro.param("slope", 0.0)
+        with numpyro.plate("units", len(covariate)):
+            u = nf.implicit_prior("u")
+            numpyro.sample("x", dist.Normal(u + slope * covariate, 1), obs=x)
+
+    almond = nf.ALMOND(model)
+    found = almond.fit(KEY, covariate, x, progress_bar=False)
+    assert found.converged and found.result.state.step <= 1000
+    # A maximum is about as high as the truth, where the best normal is 50 nats lower.
+    true = stats.exponnorm.logpdf(x - 0.5 * covariate, 2).sum()
+    assert found.summary.log_likelihood == pytest.approx(true, abs=6)
+    assert found.params["slope"] == pytest.approx(0.5, abs=3 * found.summary.standard_errors[0])
+    with pytest.warns(nf.ConvergenceWarning, match="has not converged"):
+        assert not almond.fit(KEY, covariate, x, max_steps=10, progress_bar=False).converged
 
 
 def test_fewer_latents_than_outputs_start_on_a_subspace():

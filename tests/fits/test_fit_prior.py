@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 
 import numpyro_fourier as nf
 from numpyro_fourier.fits import marginals
+from problems import shape_posterior
 from problems.normal_means import PROBLEMS, distances
 from tests.fits.common import STRICT
 from tests.fits.common import numpy_density as prior_density
@@ -192,6 +193,26 @@ def test_recovers_the_normal_means_priors(name, support, required):
     lower, upper = np.stack([fit.band(grid) for fit in fits], axis=1)
     assert np.mean((lower < problem.pdf(grid)) & (problem.pdf(grid) < upper)) > 0.85
     assert (lower[:, problem.pdf(grid).argmax()] > 0.05).all()
+
+
+@pytest.mark.slow
+def test_the_band_between_two_modes_is_that_of_nuts():
+    """Laplace's approximation puts its upper limit at 0.8 there, above that at the modes."""
+    x = PROBLEMS["mixture"].simulate(2)
+    grid, draws = shape_posterior.densities(x, jax.random.key(0), 1000)
+    fit, bulk, between = nf.fit_prior(normal, x, 1.0), abs(grid - 1.5) < 2.5, abs(grid - 1.5) < 0.5
+    ours, theirs = np.array(fit.band(grid)), np.quantile(draws, [0.025, 0.975], 0)
+    # The reference has a normal base alone, and 12 frequencies for 16.
+    assert ours[1, between].mean() == pytest.approx(theirs[1, between].mean(), rel=0.4)
+    assert np.diff(ours[:, bulk], axis=0).mean() < 1.2 * np.diff(theirs[:, bulk], axis=0).mean()
+
+
+def test_a_band_from_chains_that_disagree_warns(monkeypatch):
+    monkeypatch.setattr("numpyro_fourier.fits.draws._MOST_STEPS", 1)
+    monkeypatch.setattr("numpyro_fourier.fits.draws._MOST_ROUNDS", 1)
+    fit = nf.fit_prior(normal, PROBLEMS["mixture"].simulate(2, 300), 1.0, num_freqs=8)
+    with pytest.warns(nf.FitWarning, match="have not converged"):
+        fit.band([0.0, 3.0])
 
 
 def test_without_noise_the_band_is_the_one_for_a_density():

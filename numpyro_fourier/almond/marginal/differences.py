@@ -29,7 +29,7 @@ class Resolutions(NamedTuple):
 
     coarse: Sequence["Computed"]  # from the cheapest to the one that the fit used
     fine: "Computed"
-    check: "Computed"  # against which to try the fine one
+    check: "Computed | None"  # against which to try the fine one, if that may give the matrix
     refinable: bool = True  # whether a second attempt is worth its cost
 
 
@@ -141,7 +141,7 @@ def observed(
         return axes.in_basis(*_across_kinks(axes, fine, directions.all_bounded, matrix, rng))
     found = axes.in_basis(matrix, error)
     # Again along the eigenvectors just found: by a far cheaper rule if there is one, then finely.
-    attempts = [(used, fine)] * (4 * used.cost < fine.cost) + [(fine, check)]
+    attempts = [(used, fine)] * (4 * used.cost < fine.cost) + ([(fine, check)] if check else [])
     for rule, against in attempts * refinable:
         listed = axes.axes[: directions.reported or None]
         if _relative_error(matrix + np.diag(least), error, listed) < _GOOD:

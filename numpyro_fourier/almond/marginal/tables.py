@@ -86,7 +86,8 @@ class Tabulated(Quadrature):
         return Quadrature(self.joint, self.theta, self.placement, self.level, self.floor).finer
 
     def resolutions(self) -> Resolutions:
-        return super().resolutions()._replace(coarse=[self])
+        # The model itself would take a hundred times as long over the matrix as the table does.
+        return Resolutions([self], self.finer, None)
 
     def checked(self, axes: np.ndarray) -> Quadrature | None:  # type: ignore[override]
         if (found := super().checked(axes)) is self:

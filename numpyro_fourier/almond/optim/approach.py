@@ -73,6 +73,7 @@ class Approach:
         default = isinstance(progress.state.optim_state, NewtonState)
         self._newton = default and not (self.network or is_projected(self.nuisance))
         self._stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
+        self.smoothing = smoothness.Search()
         # With a network: the likelihood, and what the last doubling of steps gained beyond drift.
         self.recent_gain: float | None = None
         self.value: Value | None = None
@@ -117,29 +118,43 @@ class Approach:
             # In large units a scale of 1 is as good as zero, where it has no gradient.
             higher = check_boundaries(analysis, marginal.value(rng), rng).higher
             if not (higher and self.steps_left):
-                return self.by_climbing(marginal)
+                return self.by_climbing(self._without_spread(marginal))
             assert isinstance(higher.marginal, Computed)
             self.record(marginal := higher.marginal)
         marginal = self._tabulated(marginal)
         for pair in smoothness.rivals(self.joint):
             # Either can do the other's work, so each has a maximum at which the other is flat.
-            best = max((self._smoothed(marginal, x) for x in pair), key=smoothness.log_evidence)
+            ends = (self._smoothed(marginal, site) for site in pair)
+            best, self.smoothing = max(ends, key=lambda end: smoothness.log_evidence(end[0]))
             assert isinstance(best.marginal, Computed)
             self.record(marginal := best.marginal)
             curvature = curvature_of(best)
         return self.by_climbing(marginal, curvature)
 
-    def _smoothed(self, marginal: Computed, flat: int) -> Analysis:
-        """The maximum under the best smoothness, sought from the strongest at the site ``flat``."""
+    def _without_spread(self, marginal: Computed) -> Computed:
+        """For a scale of zero, where all units share their nodes and so the errors of the rule.
+
+        A series has then nothing to gain but those errors, so it starts flat and on a finer rule.
+        """
+        joint = marginal.joint
+        chosen = [bool(x.series and x.series.auto) for x in joint.sites.samples]
+        strengths = np.where(chosen, smoothness.STRONGEST, joint.programs.strengths)
+        if isinstance(marginal, Quadrature) and marginal.dim == 1:
+            marginal = marginal.finer.finer
+        self.set_strengths(strengths)
+        return marginal.of(joint.with_programs(strengths=strengths))
+
+    def _smoothed(self, marginal: Computed, flat: int) -> tuple[Analysis, smoothness.Search]:
+        """The maximum under the best smoothness, with the strongest at the site ``flat``."""
         joint, free, search = marginal.joint, self.progress.state.free, smoothness.Search()
         strengths = np.array(joint.programs.strengths)
         strengths[flat] = smoothness.STRONGEST
         marginal = self.unchecked(marginal.of(joint.with_programs(strengths=strengths)), free)
         directions = directions_of(marginal, free, self.rng)
-        while changed := search.retuned(analysis := by_score_squares(marginal, directions)):
+        while changed := search.retuned(analysis := by_score_squares(marginal, directions), flat):
             assert isinstance(changed.marginal, Computed)
             marginal = self.unchecked(changed.marginal, free, curvature_of(changed))
-        return analysis
+        return analysis, search
 
     def unchecked(
         self, marginal: Computed, free: np.ndarray, curvature: Curvature | None = None

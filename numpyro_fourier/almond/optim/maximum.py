@@ -72,7 +72,7 @@ class _Maximiser:
 
     def __init__(self, approach: Approach, refit: bool) -> None:
         self.approach, self.refit, self.rng = approach, refit, approach.rng
-        self.progress, self.smoothing = approach.progress, smoothness.Search()
+        self.progress = approach.progress
 
     def settled(self, marginal: Marginal) -> Distance:
         if not self.approach.newton:
@@ -94,7 +94,7 @@ class _Maximiser:
             choosing = by_score_squares(marginal, directions_of(marginal, free, self.rng))
         else:
             choosing = analysis = self.analysed(marginal, goal, going)
-        if going and (changed := self.smoothing.retuned(choosing)):
+        if going and (changed := self.approach.smoothing.retuned(choosing)):
             self.approach.set_strengths(changed.marginal.joint.programs.strengths)
             return Search(changed, goal, True, rounds, setbacks)
         if not analysis and before and before.retuned and isinstance(marginal, Computed):

@@ -111,12 +111,11 @@ class Search:
             return wanted
         return (low * high) ** 0.5 if high / low > _FINEST**2 else now
 
-    def retuned(self, analysis: Analysis) -> Analysis | None:
+    def retuned(self, analysis: Analysis, held: int | None = None) -> Analysis | None:
         """The analysis under strengths with more evidence, or None if there are none."""
         before, solution = analysis, analysis.solution
-        for penalty in (
-            automatic(analysis) if solution.gain < _NEAR + 3 * solution.nuisance_noise else ()
-        ):
+        near = solution.gain < _NEAR + 3 * solution.nuisance_noise
+        for penalty in [x for x in automatic(analysis) if near and x.site != held]:
             joint, information = analysis.marginal.joint, analysis.information
             strengths = np.array(joint.programs.strengths)
             more = (

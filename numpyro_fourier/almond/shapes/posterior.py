@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
+from numpyro_fourier import hamiltonian
 from numpyro_fourier.almond.backend import epsilon
-from numpyro_fourier.almond.mcmc import hamiltonian
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.mcmc.preconditioners import absolute
 from numpyro_fourier.almond.model.compilation import jitted, to_model
@@ -20,9 +19,6 @@ from numpyro_fourier.almond.shapes.likelihood import Table, Tabulation, log_like
 
 _CHAINS, _ROUND = 16, 64  # and draws of each, between looks at their agreement
 _MOST_ROUNDS = 4
-_ENOUGH, _TOO_FEW = 250, 80  # effective draws: a band's end to 1/6 and 1/3 of an sd
-_MIXED = 1.1  # split R-hat
-_PROBABILITIES = (0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97)  # where the prior's cdf is watched
 _CHECKS, _FAITHFUL = 12, 1.0  # draws at which the table is tried, and nats that it may scatter
 _INSIDE = 0.95  # of the range of the smoothness, within which the chains start
 
@@ -99,16 +95,11 @@ class ShapePosterior:
         rows = zip(draws.steps, nodes.draws(draws.masses, rng), strict=True)
         return np.array([table.latents(x, z) for x, z in rows])
 
-    def _agreement(self) -> tuple[float, float]:
-        """The worst R-hat and effective size, in the density and in what the likelihood reads.
-
-        Different coefficients and bases give one density, so they need not agree themselves.
-        """
+    def _agreement(self) -> hamiltonian.Agreement:
+        """In the density, and in the params that the likelihood reads."""
         steps, masses, _ = self._by_chain
-        cdf = masses.cumsum(-1)
-        at = np.searchsorted(cdf.mean((0, 1)), _PROBABILITIES)
-        watched = np.concatenate([cdf[..., at], steps[..., self.tabulation.direct]], -1)
-        return split_gelman_rubin(watched).max(), abs(effective_sample_size(watched)).min()
+        watched = hamiltonian.watched_cdf(masses), steps[..., self.tabulation.direct]
+        return hamiltonian.agreement(np.concatenate(watched, -1))
 
     def _scatter(self) -> float:
         """Of the table's log-likelihood about the model's own."""
@@ -121,14 +112,13 @@ class ShapePosterior:
         while self._settled < _MOST_ROUNDS:
             self._settled += 1
             self.rounds.append(Draws(*self.sampler.run(_ROUND)))
-            rhat, effective = self._agreement()
-            if rhat < _MIXED and effective > _ENOUGH:
+            if (agreement := self._agreement()).is_ample:
                 break
-        if not (rhat < _MIXED and effective > _TOO_FEW):
+        if not agreement.is_usable:
             self.complaint = (
-                f"The draws of the prior's shape have not converged (split R-hat {rhat:.3g}, "
-                f"{effective:.0f} effective draws), so its band and intervals are rough. Use fewer "
-                "frequencies, or fourier_sample with NUTS."
+                f"The draws of the prior's shape have not converged ({agreement}), so its band and "
+                "intervals are rough. Use fourier_param with fewer frequencies, or fourier_sample "
+                "with NUTS."
             )
         elif not (scatter := self._scatter()) < _FAITHFUL:
             self.complaint = (

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
 _WINDOWS = (12, 12, 16, 24)  # iterations, after each of which the metric is estimated afresh
 _LAST_WINDOW = 6  # for the step size alone
 _ACCEPTANCE = 0.75
 _TIME, _MOST_STEPS = 2.0, 48  # of a trajectory. A Gaussian is drawn afresh at pi / 2
 _JITTER = (0.4, 1.3)  # times the step size, so that a chain leaves a narrow place
+_ENOUGH, _TOO_FEW = 250, 80  # effective draws: a band's end to 1/6 and 1/3 of an sd
+_MIXED = 1.1  # split R-hat
+_PROBABILITIES = (0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97)  # where a prior's cdf is watched
 
 
 class End(NamedTuple):
@@ -49,12 +51,25 @@ def trajectories(
     return jax.lax.fori_loop(0, count + 1, leapfrog, End(y, momentum, value, gradient, outputs))
 
 
-def _on_host(end: End) -> End:
+def on_host(density: Callable) -> Callable:
+    """As ``trajectories``, for a NumPy function from rows to values, gradients and outputs."""
+
+    def advance(y: np.ndarray, momentum: np.ndarray, root: Any, size: Any, count: int) -> End:
+        for k in range(count + 1):
+            y = y + (k > 0) * size * momentum @ root.T
+            value, gradient, outputs = density(y)
+            momentum = momentum + size * (0.5 if k in (0, count) else 1.0) * gradient @ root
+        return End(y, momentum, value, gradient, outputs)
+
+    return advance
+
+
+def _as_numpy(end: End) -> End:
     return jax.tree.map(lambda x: np.array(x, float), end)
 
 
 def _at(advance: Callable, y: np.ndarray) -> End:
-    return _on_host(advance(y, 0 * y, np.eye(y.shape[1]), 0 * y[:, :1], np.int32(0)))
+    return _as_numpy(advance(y, 0 * y, np.eye(y.shape[1]), 0 * y[:, :1], np.int32(0)))
 
 
 def evaluate(advance: Callable, y: np.ndarray, chains: int) -> tuple[np.ndarray, np.ndarray]:
@@ -72,26 +87,28 @@ class Sampler:
     advance: Callable  # `trajectories`, compiled for one density
     start: np.ndarray  # (chains, dim)
     root: np.ndarray  # of the inverse mass matrix
-    rng: Rng
-    step_size: float = 0.1
+    rng: np.random.Generator
+    step_size: Any = 0.1  # or a column, for chains that each have a density of their own
+    most_steps: int = _MOST_STEPS
 
     def __post_init__(self) -> None:
         self.here = _at(self.advance, self.start)
 
-    def _move(self, most_steps: int = _MOST_STEPS) -> float:
+    def _move(self, most_steps: int) -> np.ndarray:
         old, rng, chains = self.here, self.rng, len(self.start)
         momentum = rng.standard_normal(old.position.shape)
         size = self.step_size * rng.uniform(*_JITTER, (chains, 1))
-        count = np.int32(min(np.ceil(_TIME / self.step_size), most_steps))
-        new = _on_host(self.advance(old.position, momentum, self.root, size, count))
+        count = np.int32(min(np.ceil(_TIME / np.median(self.step_size)), most_steps))
+        new = _as_numpy(self.advance(old.position, momentum, self.root, size, count))
         gain = new.value - old.value - (new.momentum**2 - momentum**2).sum(1) / 2
         rate = np.where(np.isfinite(gain), np.exp(np.minimum(gain, 0.0)), 0.0)
         accept = rng.random(chains) < rate
         self.here = jax.tree.map(lambda a, b: np.where(accept, a.T, b.T).T, new, old)
-        return float(rate.mean())
+        return rate[:, None] if np.ndim(self.step_size) else rate.mean()
 
-    def _adapting(self, count: int, most_steps: int = _MOST_STEPS) -> np.ndarray:
-        found = []
+    def adapt(self, count: int, shortened: int = 1) -> np.ndarray:
+        """Tune the step size, and return the later positions."""
+        found, most_steps = [], self.most_steps // shortened
         for k in range(count):
             self.step_size *= np.exp(2 * (self._move(most_steps) - _ACCEPTANCE) / (1 + k) ** 0.5)
             found.append(self.here.position)
@@ -99,18 +116,48 @@ class Sampler:
 
     def warm_up(self) -> None:
         for k, count in enumerate(_WINDOWS):
-            y = self._adapting(count, _MOST_STEPS // (1 if k else 2))
+            y = self.adapt(count, 1 if k else 2)
             covariance = np.cov(np.linalg.solve(self.root, y.T))
             # Towards the last metric, as far as these draws are too few for their dimension.
             share = len(y) / (len(y) + 2 * len(covariance))
             covariance = share * covariance + (1 - share) * np.diag(covariance.diagonal() + 1e-3)
             self.root = self.root @ np.linalg.cholesky(covariance)
-        self._adapting(_LAST_WINDOW)
+        self.adapt(_LAST_WINDOW)
 
     def run(self, count: int) -> Any:
         """The density's outputs, by chain and then draw."""
         found = []
         for _ in range(count):
-            self._move()
+            self._move(self.most_steps)
             found.append(self.here.outputs)
         return jax.tree.map(lambda *x: np.stack(x, 1), *found)
+
+
+class Agreement(NamedTuple):
+    """The worst among some quantities."""
+
+    rhat: float
+    effective: float
+
+    @property
+    def is_ample(self) -> bool:
+        return self.rhat < _MIXED and self.effective > _ENOUGH
+
+    @property
+    def is_usable(self) -> bool:
+        return self.rhat < _MIXED and self.effective > _TOO_FEW
+
+    def __str__(self) -> str:
+        return f"split R-hat {self.rhat:.3g}, {self.effective:.0f} effective draws"
+
+
+def agreement(draws: np.ndarray) -> Agreement:
+    return Agreement(split_gelman_rubin(draws).max(), abs(effective_sample_size(draws)).min())
+
+
+def watched_cdf(masses: np.ndarray) -> np.ndarray:
+    """Different coefficients and bases give one density, so only that need agree between chains."""
+    cdf = masses.cumsum(-1)
+    # The last place has 1 in every draw.
+    at = np.minimum(np.searchsorted(cdf.mean((0, 1)), _PROBABILITIES), cdf.shape[-1] - 2)
+    return cdf[..., at]
