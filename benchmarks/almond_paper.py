@@ -1,6 +1,7 @@
 """The simulations of Qiu and Wang's ALMOND paper, with its VAE stage and fixed-step ULA beside."""
 
 import argparse
+import time
 
 import jax
 import jax.numpy as jnp
@@ -90,8 +91,13 @@ def methods(model, guide, steps):
     }
 
 
+def timed(method, seed, *args):
+    started = time.perf_counter()
+    return jax.block_until_ready(method(jax.random.key(seed), *args)), time.perf_counter() - started
+
+
 def normal_means(seeds, chosen):
-    print("| prior | method | " + " | ".join(f"{name}: KS / W1" for name in PROBLEMS) + " |")
+    print("| prior | method | " + " | ".join(f"{name}: KS / W1 / s" for name in PROBLEMS) + " |")
     fits = [
         ("network", network_means, *m) for m in methods(network_means, means_guide, 500).items()
     ]
@@ -105,24 +111,29 @@ def normal_means(seeds, chosen):
             found = []
             for seed in seeds:
                 x = problem.simulate(seed)
-                u = prior_draws(model, method(jax.random.key(seed), x), (x,))
-                found.append(distances(empirical_cdf(u), problem.cdf))
-            cells.append("{:.3f} / {:.3f}".format(*np.median(found, 0)))
+                params, seconds = timed(method, seed, x)
+                cdf = empirical_cdf(prior_draws(model, params, (x,)))
+                found.append([*distances(cdf, problem.cdf), seconds])
+            cells.append("{:.3f} / {:.3f} / {:.1f}".format(*np.median(found, 0)))
         print(f"| {prior} | {name} | " + " | ".join(cells) + " |", flush=True)
 
 
 def mixed_model(seeds, chosen):
-    print("| method | KS | W1 | error of beta |")
+    print("| method | KS | W1 | error of beta | seconds |")
     for name, method in methods(poisson_mixed, mixed_guide, 300).items():
         if chosen and name not in chosen:
             continue
         found = []
         for seed in seeds:
             args, beta = simulate_mixed(seed)
-            params = method(jax.random.key(seed), *args)
+            params, seconds = timed(method, seed, *args)
             cdf = empirical_cdf(prior_draws(poisson_mixed, params, args))
-            found.append([*distances(cdf, MARGIN.cdf), np.linalg.norm(params["beta"] - beta)])
-        print("| {} | {:.3f} | {:.3f} | {:.3f} |".format(name, *np.median(found, 0)), flush=True)
+            error = np.linalg.norm(params["beta"] - beta)
+            found.append([*distances(cdf, MARGIN.cdf), error, seconds])
+        print(
+            "| {} | {:.3f} | {:.3f} | {:.3f} | {:.0f} |".format(name, *np.median(found, 0)),
+            flush=True,
+        )
 
 
 def main():

@@ -40,8 +40,10 @@ def report(name: str, problem: Problem, fits: list) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicates", type=int, default=30)
-    seeds = range(5000, 5000 + parser.parse_args().replicates)
-    for name, (problem, support) in DENSITIES.items():
+    parser.add_argument("--priors-only", action="store_true")
+    options = parser.parse_args()
+    seeds = range(5000, 5000 + options.replicates)
+    for name, (problem, support) in () if options.priors_only else DENSITIES.items():
         for size in (100, 1000):
             samples = (problem.sample(np.random.default_rng(seed), size) for seed in seeds)
             fits = [nf.fit_density(sample, support=support) for sample in samples]

@@ -256,6 +256,22 @@ def intervals(count=200):
         )
 
 
+def toenail(path):
+    """A first fit, with its compilation."""
+
+    def model(x, patient, y):
+        beta, sd = numpyro.param("beta", np.zeros(x.shape[1])), mixed.positive("sd", 1.0)
+        prior = nf.learned_prior("shape", standardize=True)
+        with numpyro.plate("patients", count):
+            u = numpyro.sample("u", prior)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Bernoulli(logits=x @ beta + sd * u[patient]), obs=y)
+
+    (x, patient, count, y), started = mixed.toenail(path).args, time.perf_counter()
+    print(nf.ALMOND(model).fit(jax.random.key(0), x, patient, y, progress_bar=False))
+    print(f"{time.perf_counter() - started:.0f} s")
+
+
 def cbpp_profiles():
     problem = mixed.cbpp()
     fit = nf.ALMOND(problem.model).fit(jax.random.key(0), *problem.args, progress_bar=False)
@@ -283,12 +299,15 @@ STUDIES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", nargs="+", choices=list(STUDIES), default=list(STUDIES))
+    parser.add_argument("--studies", nargs="*", choices=list(STUDIES), default=list(STUDIES))
     parser.add_argument("--simulations", type=int, help="in place of each study's own number")
     parser.add_argument("--model", choices=list(TRUTHS), default="means")
+    parser.add_argument("--toenail", help="the CSV file of those data, to time a fit to them")
     options = parser.parse_args()
     # Fits that end at a boundary or do not converge stay in every figure.
     warnings.simplefilter("ignore", nf.ConvergenceWarning)
+    if options.toenail:
+        toenail(options.toenail)
     for name in options.studies:
         given = {"count": options.simulations} if options.simulations and name != "profiles" else {}
         if name in ("uncertainty", "size", "power"):

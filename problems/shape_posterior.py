@@ -70,7 +70,7 @@ def _sampler(model, count):
 
     def run(key, *args):
         sampler = MCMC(
-            NUTS(model, max_tree_depth=7), num_warmup=500, num_samples=count, progress_bar=False
+            NUTS(model, max_tree_depth=7), num_warmup=400, num_samples=count, progress_bar=False
         )
         sampler.run(key, *args)
         return sampler.get_samples()
@@ -96,7 +96,7 @@ def _on_grid(grid, draws, mean, sd):
     return np.array([np.interp(grid, values, density, 0, 0) for values, density in rows])
 
 
-def learned_means(x, base_smoothness, grid, key, count=1000):
+def learned_means(x, base_smoothness, grid, key, count=800):
     """Draws of the prior's density on a grid, for the model of this name in ``learned_prior``."""
     counts, edges = np.histogram(x, _BINS // 2)
     draws = _draws(
@@ -105,7 +105,7 @@ def learned_means(x, base_smoothness, grid, key, count=1000):
     return _on_grid(grid, draws, draws["mean"][:, None], draws["sd"][:, None])
 
 
-def learned_logistic(x, y, base_smoothness, grid, key, count=1000):
+def learned_logistic(x, y, base_smoothness, grid, key, count=800):
     """Likewise, where half of each group's x are -1 and half are 1."""
     half = len(x) // 2
     ones = np.indices((half + 1, half + 1)).reshape(2, -1).T

@@ -26,15 +26,12 @@ def readme():
 
 def test_the_baseball_fit_has_the_likelihood_that_it_states(readme):
     fit, hits, at_bats = readme["fit"], readme["hits"].to_numpy(), readme["at_bats"].to_numpy()
-    base = stats.norm(fit.params["loc"], fit.params["scale"])
-    coefs = np.r_[1, fit.params["shape_coefs"] @ [1, 1j]]
+    prior = fit.distribution("ability")
 
     def joint(u):
-        series = np.polynomial.polynomial.polyval(
-            np.exp(-1j * np.pi * (2 * base.cdf(u) - 1)), coefs
+        return np.asarray(prior.log_prob(u), float) + stats.binom.logpmf(
+            hits, at_bats, special.expit(u)
         )
-        prior = np.log(np.abs(series) ** 2 / np.sum(np.abs(coefs) ** 2)) + base.logpdf(u)
-        return prior + stats.binom.logpmf(hits, at_bats, special.expit(u))
 
     def beta_loss(x):
         return -stats.betabinom.logpmf(hits, at_bats, *np.exp(x)).sum()
@@ -60,6 +57,6 @@ def test_the_export_has_mixed(readme):
 
 def test_the_convergence_plot(readme):
     axes = nf.plot_convergence(readme["almond"], readme["fit"].result)
-    labels = ["loc", "scale", "shape_coefs", "loss"]
+    labels = ["prior_base_coefs", "prior_coefs", "prior_mean", "prior_sd", "loss"]
     assert [ax.get_ylabel() for ax in axes] == labels
-    assert axes[0].lines[1].get_ydata()[-1] == pytest.approx(readme["fit"].params["loc"])
+    assert axes[2].lines[1].get_ydata()[-1] == pytest.approx(readme["fit"].params["prior_mean"])
