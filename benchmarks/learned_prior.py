@@ -267,7 +267,8 @@ def toenail(path):
         with numpyro.plate("rows", len(y)):
             numpyro.sample("y", dist.Bernoulli(logits=x @ beta + sd * u[patient]), obs=y)
 
-    (x, patient, count, y), started = mixed.toenail(path).args, time.perf_counter()
+    x, patient, _, y = mixed.toenail(path).args
+    count, started = patient.max() + 1, time.perf_counter()
     print(nf.ALMOND(model).fit(jax.random.key(0), x, patient, y, progress_bar=False))
     print(f"{time.perf_counter() - started:.0f} s")
 

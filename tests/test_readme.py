@@ -57,6 +57,6 @@ def test_the_export_has_mixed(readme):
 
 def test_the_convergence_plot(readme):
     axes = nf.plot_convergence(readme["almond"], readme["fit"].result)
-    labels = ["prior_base_coefs", "prior_coefs", "prior_mean", "prior_sd", "loss"]
+    labels = ["prior_mean", "prior_sd", "prior_base_coefs", "prior_coefs", "loss"]
     assert [ax.get_ylabel() for ax in axes] == labels
-    assert axes[2].lines[1].get_ydata()[-1] == pytest.approx(readme["fit"].params["prior_mean"])
+    assert axes[0].lines[1].get_ydata()[-1] == pytest.approx(readme["fit"].params["prior_mean"])
