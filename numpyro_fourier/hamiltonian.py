@@ -94,7 +94,7 @@ class Sampler:
     def __post_init__(self) -> None:
         self.here = _at(self.advance, self.start)
 
-    def _move(self, most_steps: int) -> np.ndarray:
+    def _move(self, most_steps: int) -> Any:
         old, rng, chains = self.here, self.rng, len(self.start)
         momentum = rng.standard_normal(old.position.shape)
         size = self.step_size * rng.uniform(*_JITTER, (chains, 1))

@@ -77,6 +77,11 @@ def test_one_call_stops_by_the_likelihood_and_the_listed_params():
     assert found.params["slope"] == pytest.approx(0.5, abs=3 * found.summary.standard_errors[0])
     with pytest.warns(nf.ConvergenceWarning, match="has not converged"):
         assert not almond.fit(KEY, covariate, x, max_steps=10, progress_bar=False).converged
+    crawling = nf.ALMOND(model, optim=numpyro.optim.Adam(1e-7))
+    with pytest.warns(nf.ConvergenceWarning, match="has not converged"):
+        assert not crawling.fit(
+            KEY, covariate, x, max_steps=250, fixed={"slope": 0.5}, progress_bar=False
+        ).converged
 
 
 def test_fewer_latents_than_outputs_start_on_a_subspace():

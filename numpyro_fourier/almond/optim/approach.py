@@ -37,12 +37,18 @@ from numpyro_fourier.almond.state.state import History
 
 _FIRST_STEPS, _FIRST_COMPILED_STEPS, _FIRST_NETWORK_STEPS = 100, 250, 125
 _LEAST_STEPS = 6
+_ALIKE = 0.2  # the spread of posterior means, in posterior sds, when the data say next to nothing
 _NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
 
 
 def num_chains(joint: Joint, least: int) -> int:
     """Chains for a report: as many as one call takes anyway."""
     return max(4, least, joint.programs.width) if joint.sites.latents else 1
+
+
+def _shares_nodes(marginal: Quadrature) -> bool:
+    mean, factor = marginal.placement
+    return marginal.dim == 1 and len(mean) > 1 and mean.std() < _ALIKE * abs(factor).mean()
 
 
 class Approach:
@@ -118,7 +124,9 @@ class Approach:
             # In large units a scale of 1 is as good as zero, where it has no gradient.
             higher = check_boundaries(analysis, marginal.value(rng), rng).higher
             if not (higher and self.steps_left):
-                return self.by_climbing(self._without_spread(marginal))
+                if isinstance(marginal, Quadrature) and _shares_nodes(marginal):
+                    return self.by_climbing(self._without_spread(marginal))
+                break
             assert isinstance(higher.marginal, Computed)
             self.record(marginal := higher.marginal)
         marginal = self._tabulated(marginal)
@@ -131,7 +139,7 @@ class Approach:
             curvature = curvature_of(best)
         return self.by_climbing(marginal, curvature)
 
-    def _without_spread(self, marginal: Computed) -> Computed:
+    def _without_spread(self, marginal: Quadrature) -> Computed:
         """For a scale of zero, where all units share their nodes and so the errors of the rule.
 
         A series has then nothing to gain but those errors, so it starts flat and on a finer rule.
@@ -139,10 +147,8 @@ class Approach:
         joint = marginal.joint
         chosen = [bool(x.series and x.series.auto) for x in joint.sites.samples]
         strengths = np.where(chosen, smoothness.STRONGEST, joint.programs.strengths)
-        if isinstance(marginal, Quadrature) and marginal.dim == 1:
-            marginal = marginal.finer.finer
         self.set_strengths(strengths)
-        return marginal.of(joint.with_programs(strengths=strengths))
+        return marginal.finer.finer.of(joint.with_programs(strengths=strengths))
 
     def _smoothed(self, marginal: Computed, flat: int) -> tuple[Analysis, smoothness.Search]:
         """The maximum under the best smoothness, with the strongest at the site ``flat``."""
@@ -181,7 +187,8 @@ class Approach:
 
     def by_chains(self, again: bool = False) -> Marginal:
         """Take ALMOND's own steps, twice as many each time."""
-        if self.network:
+        # A user's optimiser may only seem to have levelled off, because its steps are short.
+        if self.network and self.settings.optim is None:
             return self._until_level()
         stretch, self._stretch = self._stretch, 2 * self._stretch
         return self._stepped(stretch, again)
@@ -196,7 +203,7 @@ class Approach:
             if before:
                 gain, noise = self.value.gain_over(before)
                 units = self.joint.weights(marginal.theta, marginal.position).sum()
-                self.recent_gain = gain - noise - tolerances.NETWORK_DRIFT * units
+                self.recent_gain = abs(gain) - noise - tolerances.NETWORK_DRIFT * units
                 if (
                     self.recent_gain
                     < tolerances.NETWORK_SLACK * tolerances.SETTLED_BY_AVERAGING.nuisances

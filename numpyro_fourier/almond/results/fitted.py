@@ -159,7 +159,7 @@ class ALMONDFit:
 
     @functools.cached_property
     def smoothness(self) -> dict[str, float]:
-        """The smoothness of each series, and of a ``learned_prior``'s base, as chosen or as given."""
+        """The smoothness of each series, and of a ``learned_prior``'s base, as chosen or given."""
         with backend.on_host(self._double):
             given = initial(self._programs.call, self._programs.seed).smoothness
         pairs = zip(self._programs.sites.samples, self._programs.strengths, strict=True)
