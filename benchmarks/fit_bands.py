@@ -1,4 +1,4 @@
-"""How often the fits' 95% bands hold the true density: ``python -m benchmarks.fit_bands``.
+"""How often fit_density's 95% band holds the true density: ``python -m benchmarks.fit_bands``.
 
 Coverage is measured at 49 equally spaced quantiles of the truth, over fresh samples.
 """
@@ -6,11 +6,10 @@ Coverage is measured at 49 equally spaced quantiles of the truth, over fresh sam
 import argparse
 
 import numpy as np
-import numpyro.distributions as dist
 from scipy import stats
 
 import numpyro_fourier as nf
-from problems.normal_means import GRID, PROBLEMS, Problem
+from problems.normal_means import GRID, Problem
 
 _CLAW = (stats.norm(), *(stats.norm(loc, 0.1) for loc in np.linspace(-1, 1, 5)))
 DENSITIES = {
@@ -40,17 +39,12 @@ def report(name: str, problem: Problem, fits: list) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicates", type=int, default=30)
-    parser.add_argument("--priors-only", action="store_true")
-    options = parser.parse_args()
-    seeds = range(5000, 5000 + options.replicates)
-    for name, (problem, support) in () if options.priors_only else DENSITIES.items():
+    seeds = range(5000, 5000 + parser.parse_args().replicates)
+    for name, (problem, support) in DENSITIES.items():
         for size in (100, 1000):
             samples = (problem.sample(np.random.default_rng(seed), size) for seed in seeds)
             fits = [nf.fit_density(sample, support=support) for sample in samples]
             report(f"fit_density, {name}, n = {size}", problem, fits)
-    for name, problem in PROBLEMS.items():
-        fits = [nf.fit_prior(lambda u: dist.Normal(u, 1.0), problem.simulate(s)) for s in seeds]
-        report(f"fit_prior, {name}, n = 1000", problem, fits)
 
 
 if __name__ == "__main__":
