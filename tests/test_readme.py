@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import arviz as az
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -26,12 +27,11 @@ def readme():
 
 def test_the_baseball_fit_has_the_likelihood_that_it_states(readme):
     fit, hits, at_bats = readme["fit"], readme["hits"].to_numpy(), readme["at_bats"].to_numpy()
-    prior = fit.distribution("ability")
 
     def joint(u):
-        return np.asarray(prior.log_prob(u), float) + stats.binom.logpmf(
-            hits, at_bats, special.expit(u)
-        )
+        with jax.enable_x64(True):
+            prior = np.asarray(fit.distribution("ability").log_prob(u))
+        return prior + stats.binom.logpmf(hits, at_bats, special.expit(u))
 
     def beta_loss(x):
         return -stats.betabinom.logpmf(hits, at_bats, *np.exp(x)).sum()

@@ -67,7 +67,8 @@ def _moments(coefs: Array, warp: SplineTransform) -> tuple[Array, Array]:
     waves = np.stack([np.hstack([cos, -sin]), np.hstack([sin, cos])], 1).reshape(coefs.size, -1)
     parts = jnp.dot(coefs.ravel(), waves, precision="highest").reshape(2, -1)
     weights = (parts**2).sum(0) * np.exp(-(_SCORES**2) / 2)
-    weights, y = weights / weights.sum(), warp(_SCORES)
+    # A copy, since JAX remembers the type that an array had under an earlier precision.
+    weights, y = weights / weights.sum(), warp(np.array(_SCORES, weights.dtype))
     mean = jnp.sum(weights * y)
     return mean, jnp.sqrt(jnp.sum(weights * (y - mean) ** 2))
 
