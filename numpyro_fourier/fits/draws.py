@@ -18,6 +18,9 @@ from numpyro_fourier.fits.optimum import Optimum, log_prior, nominal_precision
 _SHARES = 12  # of the candidates' evidence, each with two chains
 _WARM_UP, _ROUND, _MOST_ROUNDS = 40, 48, 8  # iterations, and rounds of that many draws
 _MOST_STEPS = 24  # of a trajectory
+# The sd of a prior on how far each of the base's parameters moves the root, whose norm is 1.
+# Further out the root is not linear in them, and taking it so would make false modes.
+_LINEAR = 0.25
 _NEGLIGIBLE = 1e-12  # a node's share of a candidate's mass, and of every row's likelihood
 
 
@@ -71,6 +74,8 @@ class _Posterior:
             own, axes = slice(len(fit.factor)), fit.factor
             _, gradient, curvature = log_prior(fit.model, fit.smoothness)
             curvature = np.maximum(curvature, nominal_precision(fit.model, fit.smoothness))
+            base = slice(2 * fit.model.num_freqs, len(axes) - len(fit.model.log_odds))
+            curvature[base] += abs(basis[1:][base]) ** 2 @ kernel.matrix[-1] / _LINEAR**2
             self.slopes[k, own] = np.ascontiguousarray(axes.T @ basis[1:, used]).view(float)
             self.pull[k, 0, own], self.precision[k, own, own] = (
                 gradient @ axes,
