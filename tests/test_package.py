@@ -44,7 +44,13 @@ def imported_by(folder):
 @pytest.mark.parametrize("half", ["density", "almond"])
 def test_density_and_almond_do_not_import_each_other(half):
     ours = {name for name in imported_by(f"numpyro_fourier/{half}") if "numpyro_fourier." in name}
-    assert {name.split(".")[1] for name in ours} <= {half, "columns", "global_sites", "threads"}
+    assert {name.split(".")[1] for name in ours} <= {
+        half,
+        "columns",
+        "global_sites",
+        "hamiltonian",
+        "threads",
+    }
 
 
 @pytest.mark.parametrize("layer", LAYERS[1:])

@@ -13,6 +13,8 @@ from scipy import optimize, special, stats
 import numpyro_fourier as nf
 from problems.exact import integrate
 
+pytestmark = pytest.mark.slow
+
 README = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
 
 

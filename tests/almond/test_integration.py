@@ -124,6 +124,7 @@ def test_langevin_on_request():
 
 
 @pytest.mark.parametrize("name", ["penicillin", "cbpp"])
+@pytest.mark.slow
 def test_run_goes_on_from_a_computed_fit(name):
     problem, fit, _ = typical(name)
     almond, state = nf.ALMOND(problem.model), fit.result.state
@@ -193,6 +194,7 @@ def test_reml_is_lme4s():
         nf.compare({"restricted": fit, "full": typical("sleepstudy")[1]})
 
 
+@pytest.mark.slow
 def test_the_errors_under_a_learned_prior():
     rng, smoothness = np.random.default_rng(0), 2.0
     truth = learned_prior.EFFECTS["bimodal"].sample(rng, 120)

@@ -111,6 +111,7 @@ def test_the_band_covers_the_truth(both):
     assert np.mean(covered) > 0.7
 
 
+@pytest.mark.slow
 def test_the_band_and_the_mass_between_the_modes_are_those_of_nuts(bimodal):
     grid, draws = shape_posterior.densities(X, KEY, 1000)
     bulk, between = abs(grid - 1.5) < 2.5, abs(grid - 1.5) < 0.5

@@ -7,6 +7,7 @@ import pytest
 from examples import digits
 
 
+@pytest.mark.slow
 def test_almond_raises_the_likelihood_of_the_vae_that_starts_it(tmp_path, monkeypatch):
     images, labels = digits.load()
     small = images.reshape(-1, 28, 28)[:, 2::4, 2::4].reshape(len(images), -1)
