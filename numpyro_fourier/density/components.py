@@ -36,6 +36,11 @@ def _frequencies(num_freqs: int) -> np.ndarray:
     return np.arange(1, inputs.check_num_freqs(num_freqs) + 1)[:, None]
 
 
+def check_standardize(standardize: Any) -> None:
+    if not isinstance(standardize, bool | np.bool_):
+        raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
+
+
 def with_first(name: str, free: Array, num_freqs: int) -> Array:
     """Return the coefficients with a_0 = 1, which fixes the scale and phase that they ignore."""
     if jnp.shape(free) != (num_freqs, 2) or jnp.iscomplexobj(free):
@@ -73,8 +78,7 @@ def _pinned(
     name: str, free: Array, num_freqs: int, base_dist: Any, period: Any, standardize: bool
 ) -> FourierBasis:
     coefs = with_first(name, free, num_freqs)
-    if not isinstance(standardize, bool | np.bool_):
-        raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
+    check_standardize(standardize)
     if period is None and standardize:
         return standardized(coefs, dist.Normal(0.0, 1.0) if base_dist is None else base_dist)
     if period is None:

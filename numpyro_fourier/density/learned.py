@@ -13,7 +13,7 @@ from numpyro.distributions import constraints, transforms
 from scipy import special
 
 from numpyro_fourier import global_sites
-from numpyro_fourier.density.components import declare_penalty, with_first
+from numpyro_fourier.density.components import check_standardize, declare_penalty, with_first
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.spline import CENTRES, SplineTransform
 from numpyro_fourier.density.supports import is_decreasing
@@ -105,8 +105,7 @@ def learned_prior(
     prefix, link = _link(support)
     with jax.ensure_compile_time_eval():
         falls = bool(is_decreasing(link))
-    if not isinstance(standardize, bool | np.bool_):
-        raise TypeError(f"`standardize` must be True or False, not {standardize!r}.")
+    check_standardize(standardize)
     if standardize and link:
         raise ValueError(
             f"A prior with the support {support!r} cannot be shifted to mean 0. Give `support` or "

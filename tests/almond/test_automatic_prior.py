@@ -153,6 +153,7 @@ def test_data_with_no_spread_to_explain_leave_the_sd_at_its_boundary(almond):
         fit = almond.fit(KEY, x, np.asarray(1.0), progress_bar=False)
     assert fit.converged and fit.params["p_mean"] == pytest.approx(x.mean(), abs=1e-3)
     rough = any("errors are rough" in text for text in fit.summary.messages)
+    assert fit.summary.standard_errors[0] == pytest.approx(len(x) ** -0.5, rel=0.1)
     assert rough or fit.summary.standard_errors[0] == pytest.approx(len(x) ** -0.5, rel=0.02)
     assert fit.summary.log_likelihood == pytest.approx(
         stats.norm.logpdf(x, x.mean()).sum(), abs=0.05

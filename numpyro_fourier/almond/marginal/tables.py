@@ -20,6 +20,7 @@ _PLACES = 1000  # at least, so that cubic interpolation follows a series' highes
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
 # Of every free param at once, to see what it changes. In small units, the first are too far.
 _NUDGES = 0.01 ** np.arange(1, 7)
+_NEARBY = 1.0  # nats of change in a unit's prior, within which the nodes still cover it
 _MISMATCH = 0.01  # the mean relative error of interpolated changes, past which priors differ
 _EXCESS = 0.5  # nats that the units may gain from a prior whose mass seems to be over 1
 _ROUNDING = 100  # times epsilon
@@ -117,7 +118,7 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
     for nudge in _NUDGES:
         other = theta + nudge * direction
         pair = joint.evaluate(np.array([theta, other]), z.repeat(2, 0), prior=True)
-        if abs(np.diff(pair.prior, axis=0)).mean() < 1:
+        if abs(np.diff(pair.prior, axis=0)).mean() < _NEARBY:
             break
     rest, size = pair.units - pair.prior, 1 + abs(pair.units[0]) + abs(pair.prior[0])
     if not (abs(rest[1] - rest[0]) <= _ROUNDING * epsilon() * size).all():
