@@ -133,7 +133,7 @@ def derive(
     tails = [(1 - prob) / 2, (1 + prob) / 2]
     lower, upper = np.quantile(np.hstack(values), tails, 1, method="inverted_cdf", weights=weights)
     found = estimate, np.sqrt(variance), np.minimum(lower, estimate), np.maximum(upper, estimate)
-    if not np.isfinite(found).all():
+    if not np.isfinite(np.array(found)).all():
         warn(
             "`fn` is not finite for some priors that fit the data, so neither is its error or its "
             "interval. If it is a moment, the data may not bound the tails: use quantiles."

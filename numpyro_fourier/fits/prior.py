@@ -164,8 +164,8 @@ class PriorFit(Fit):
             ends = np.array([support.link_range]).repeat(len(part), axis=0)
             at_ends = part.log_likelihood(np.arange(len(part)), np.column_stack([ends, peak]))
             # A row that never falls far on one side may still peak before the end.
-            rises = np.isnan([left, right]) & (at_ends[:, :2] > at_ends[:, 2:] - 1e-6).T
-            rises |= np.isnan([left, right]) & np.isinf(at_ends[:, :2]).T
+            rises = ((at_ends[:, :2] > at_ends[:, 2:] - 1e-6) | np.isinf(at_ends[:, :2])).T
+            rises &= np.isnan(np.stack([left, right]))
             estimates[block] = np.select(
                 [rises.all(axis=0), *(rises & (support.kind != "circle"))],
                 [np.nan, support.low, support.high],

@@ -74,7 +74,7 @@ class Regression:
                 f"At the fitted coefficients, exp(W g) is near exp({log_scale:.0f}), too extreme "
                 "to compute with. Subtract a typical value from each column of `prior_log_scale`."
             )
-        factor = np.exp(-log_scale)
+        factor = float(np.exp(-log_scale))
         if support.kind != "real":
             offset, factor = support.side * log_scale, 1.0
 

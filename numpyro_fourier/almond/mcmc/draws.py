@@ -83,7 +83,7 @@ def draws(chains: Chains, rng: Rng) -> Iterator[tuple[Chains, np.ndarray]]:
 
 def _tuned(chains: Chains, rng: Rng, sweeps: int) -> Chains:
     joint, theta, structure = chains.joint, chains.theta, chains.joint.structure
-    acceptance = np.zeros(1)
+    acceptance = np.zeros((1, 1))
     for k in range(sweeps if chains.position.size else 0):
         z, tuning = chains.position, chains.tuning
         fitted = structure.pattern is not None and acceptance.mean() > _WELL_FITTED

@@ -136,7 +136,7 @@ def summarise(
     freedom = float(analysis.solution.rank)
     if analysis.penalties:
         # In each direction, the penalty's share of the information takes that much of a degree.
-        penalty = sum(programs.strengths[x.site] * x.matrix for x in analysis.penalties)
+        penalty = np.sum([programs.strengths[x.site] * x.matrix for x in analysis.penalties], 0)
         freedom -= np.clip(
             np.linalg.eigvals(analysis.solution.covariance @ penalty).real, 0, 1
         ).sum()

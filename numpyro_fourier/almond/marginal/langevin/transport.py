@@ -128,9 +128,9 @@ def _stretched(
 
     base, nudges = precision(0, 0.0), _NUDGE * moving.steps
     change = finite(np.array([(base - precision(j, x)) / (2 * x) for j, x in enumerate(nudges)]))
-    traces = [about.trace_of_solve(matrix) for matrix in change]
+    traces = np.array([about.trace_of_solve(matrix) for matrix in change])
     usable = np.isfinite(traces).all(1).reshape(-1, *[1] * base.ndim)
-    return moving._replace(change=change * usable, traces=finite(np.array(traces)))
+    return moving._replace(change=change * usable, traces=finite(traces))
 
 
 def _regressed(
