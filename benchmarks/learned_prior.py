@@ -196,7 +196,9 @@ def rejections(name, count, setting):
     for seed in seeds(count):
         data = simulated(setting, TRUTHS[setting][name], seed, 500)[0]
         fits = (fitted(setting, data, seed, flexible) for flexible in (False, True))
-        test = nf.likelihood_ratio_test(jax.random.key(seed + 10**6), *fits, num_replicates=1)
+        test = nf.likelihood_ratio_test(
+            jax.random.key(seed + 10**6), *fits, num_replicates=1, progress_bar=False
+        )
         statistics.append(test.statistic)
         pool.extend(x for x in test.replicates if np.isfinite(x))
     p_values = (1 + np.sum(np.array(pool) >= np.c_[statistics], axis=1)) / (1 + len(pool))

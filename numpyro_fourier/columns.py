@@ -39,7 +39,8 @@ def as_numpy(value: Any, name: str) -> np.ndarray:
         example = f", such as {array.flat[0]!s}" if array.size else ""
         raise TypeError(
             f"`{name}` holds values that are not numbers{example}. Convert them first, "
-            "with pandas.to_numeric for numbers held as text or pandas.factorize for labels."
+            "with pandas.to_numeric for numbers held as text or pandas.factorize for labels. "
+            "Turn dates into the time since an origin."
         )
     return array
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_fourier.almond.inference import ALMOND
 from numpyro_fourier.almond.model.arguments import whole
 from numpyro_fourier.almond.results import datasets, sampling, values
-from numpyro_fourier.almond.results.assessment import marginal_at, warn
+from numpyro_fourier.almond.results.assessment import marginal_at, warn, warn_of_weights
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState
 
@@ -60,6 +60,7 @@ def to_arviz(
         pointwise = here.likelihood.pointwise if here else None
         data, known = datasets.variables(chains, pointwise)
         labels.check(known)
+        warn_of_weights(chains)
         source = sampling.conditional(chains, rng)
         groups, _, mixing = values.collect(chains, source, num_samples, rng, everything=True)
         params = datasets.flattened(chains.joint.programs.space.params(chains.theta))

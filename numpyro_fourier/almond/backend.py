@@ -5,6 +5,8 @@ is compiled, which makes a first answer quick. Given JAX arrays they can be put 
 """
 
 import math
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast, overload
@@ -12,7 +14,6 @@ from typing import Any, cast, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import dtypes as jax_dtypes
 
 from numpyro_fourier.threads import one_blas_thread
 
@@ -23,6 +24,9 @@ AnyArray = Array | jax.Array  # for an input that code written for JAX alone pas
 Count = Array | int
 Flag = Array | np.bool_ | bool
 Key = np.random.Generator | jax.Array  # a NumPy generator on the host, and a JAX key otherwise
+
+# NumPyro has one stack of handlers for all threads, so those that may trace a model take turns.
+turn = threading.RLock()
 
 
 def namespace(array: AnyArray | None) -> Any:
@@ -37,17 +41,15 @@ def _fresh_constants() -> Iterator[None]:
     and hands it back in the other precision too. The types of a program then disagree, here or in
     the user's next SVI run. There is no public switch, so JAX is shown a new view each time.
     """
-    convert = vars(jax_dtypes).get("canonicalize_value")
-    if convert is None:
+    names = getattr(sys.modules.get("jax._src.dtypes"), "__dict__", {})
+    if (convert := names.get("canonicalize_value")) is None:
         yield
         return
-    vars(jax_dtypes)["canonicalize_value"] = lambda x: convert(
-        x.view() if type(x) is np.ndarray else x
-    )
+    names["canonicalize_value"] = lambda x: convert(x.view() if type(x) is np.ndarray else x)
     try:
         yield
     finally:
-        vars(jax_dtypes)["canonicalize_value"] = convert
+        names["canonicalize_value"] = convert
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def on_host(double: bool) -> Iterator[None]:
     """Work on one device, in float64 or float32. NaN and overflow are dealt with by value."""
     # Accelerators otherwise round float32 matrix products to 10 bits.
     with jax.enable_x64(double), jax.default_matmul_precision("highest"), jax.set_mesh(None):
-        with np.errstate(all="ignore"), one_blas_thread(), _fresh_constants():
+        with turn, np.errstate(all="ignore"), one_blas_thread(), _fresh_constants():
             yield
 
 
@@ -170,9 +172,19 @@ def uniform(key: Key, shape: tuple[int, ...]) -> Array:
     return cast(Array, jax.random.uniform(key, shape))
 
 
+def refuse_traced(tree: Any) -> None:
+    # Under jit even a constant is traced.
+    if any(isinstance(x, jax.core.Tracer) for x in (jax.device_put(0), *jax.tree.leaves(tree))):
+        raise TypeError(
+            "ALMOND looks at the data here, so this cannot run under jit or vmap. Call init "
+            "outside, and transform update."
+        )
+
+
 def generator(rng_key: Any) -> np.random.Generator:
     """The host's generator for a user's JAX key, of either kind."""
     if not hasattr(rng_key, "dtype") or isinstance(rng_key, np.generic):
         raise TypeError(f"`rng_key` is {rng_key!r}. Pass a JAX key, such as jax.random.key(0).")
+    refuse_traced(rng_key)
     typed = jnp.issubdtype(rng_key.dtype, jax.dtypes.prng_key)
     return np.random.default_rng(np.asarray(jax.random.key_data(rng_key) if typed else rng_key))

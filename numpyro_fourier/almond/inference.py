@@ -18,8 +18,9 @@ from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
 from numpyro_fourier.almond.mcmc import schedules
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, Kernel
-from numpyro_fourier.almond.model import flat_priors
-from numpyro_fourier.almond.model.arguments import Call, Model, bind, whole
+from numpyro_fourier.almond.model import flat_priors, saturation
+from numpyro_fourier.almond.model.arguments import Call, whole
+from numpyro_fourier.almond.model.binding import Binder
 from numpyro_fourier.almond.model.compilation import jitted
 from numpyro_fourier.almond.model.description import describe
 from numpyro_fourier.almond.model.sites import Params
@@ -88,17 +89,18 @@ class ALMOND:
         self.num_chains = None if num_chains is None else whole(num_chains, "num_chains")
         self.warm_start_steps = whole(warm_start_steps, "warm_start_steps", least=0)
         self.warm_start_optim = warm_start_optim
-        self._model = Model(model, static_kwargs)
+        self._binder = Binder(model, static_kwargs, sharding.automatic)
         self._settings = Settings(kernel or MALA(), chain_length, options.as_numpyro(optim))
 
-    def _bind(self, args: tuple, kwargs: dict[str, Any]) -> Call:
+    def _bind(self, args: tuple, kwargs: dict[str, Any], afresh: bool = True) -> Call:
         with jax.set_mesh(None) if not _is_traced((args, kwargs)) else nullcontext():
-            call = bind(self._model, args, kwargs, lambda call: describe(sharding.automatic(call)))
-            return sharding.automatic(call)
+            return self._binder.bind(args, kwargs, afresh)
 
     @contextmanager
     def _on_host(self, args: tuple, kwargs: dict[str, Any], double: bool = True) -> Iterator[Call]:
         """The model on these data, in float64 unless it insists on float32."""
+        backend.refuse_traced((args, kwargs))
+        call = None
         if double and not backend.is_double():
             try:
                 with backend.on_host(True):
@@ -106,21 +108,19 @@ class ALMOND:
             except TypeError:  # as when a scan's carry is float32; any other cause is raised below
                 double = False
         with backend.on_host(double):
-            call = self._bind(args, kwargs)
-            if call.is_traced:
-                raise TypeError(
-                    "ALMOND looks at the data here, so this cannot run under jit or vmap. Call "
-                    "init outside, and transform update."
-                )
-            yield call
+            yield call or self._bind(args, kwargs)
 
     def _start(
         self, rng: Rng, spread: Call, init_params: Params | None, fixed: Params | None = None
     ) -> tuple[Joint, ALMONDState]:
+        """``fixed`` is None for ``init``, whose params stay as they are given."""
         call, given, drawn = sharding.local(spread), dict(init_params or {}), None
         names, optim = [site.name for site in describe(call).params], self._settings.optim
         own = {n: x for n, x in given.items() if n in names or self.guide is None}
         programs, theta = start.read_params(call, rng, own, "init_params", fixed)
+        if fixed is not None:
+            free = programs.space.marks(lambda site: not (site.name in fixed or site.nuisance))
+            theta = saturation.unsaturated(programs, theta, free)
         joint = start.examine(programs, theta)
         count = self.num_chains or start.default_chains(joint, theta)
         # Bad data should get their own error, before SVI meets them.
@@ -238,8 +238,8 @@ class ALMOND:
             given = self.get_params(resume.to_host(state_of(request.init_state)))
         programs = start.read_params(sharding.local(call), rng, given, "init_params", None, True)[0]
         shapes, inner = flat_priors.shapes_of(names, programs.space, request.fixed), copy.copy(self)
-        inner.model, inner.guide = flat_priors.with_flat_priors(self.model, shapes), None
-        inner._model = Model(inner.model, self._model.static_kwargs)
+        inner.model, inner.guide = flat_priors.with_flat_priors(call.model.fn, shapes), None
+        inner._binder = Binder(inner.model, self._binder.static_kwargs, sharding.automatic)
         others = {name: x for name, x in given.items() if name not in shapes}
         request = request._replace(init_params=others, init_state=None)
         fit = inner._fit(rng, inner._bind(args, kwargs), request, Labels({}, {}), quiet=True)
@@ -279,10 +279,13 @@ class ALMOND:
             mesh := sharding.explicit_mesh((state, args, kwargs))
         ):
             return sharding.with_automatic_axes(self.update, mesh, state, args, kwargs)
-        with nullcontext() if _is_traced((state, args, kwargs)) else jax.set_mesh(None):
-            joint, state = resume.on_device(call := self._bind(args, kwargs), state)
+        with (
+            backend.turn,
+            nullcontext() if _is_traced((state, args, kwargs)) else jax.set_mesh(None),
+        ):
+            joint, state = resume.on_device(call := self._bind(args, kwargs, False), state)
             if joint.sites.latents:
-                watch = jitted(self._model.cache, resume.watch_for_batches)
+                watch = jitted(call.model.cache, resume.watch_for_batches)
                 state = replace(state, recent=watch(call, state.recent))
             out = loop.take_steps(joint, state, self._settings, 1, True)
             return out.state, out.losses[0]
@@ -325,8 +328,9 @@ class ALMOND:
             state = (
                 self._init(rng_key, args, kwargs, init_params) if init_state is None else init_state
             )
-            with jax.set_mesh(None):
-                joint, state = resume.on_device(self._bind(args, kwargs), state)
+            with backend.turn, jax.set_mesh(None):
+                call = self._bind(args, kwargs, afresh=init_state is not None)
+                joint, state = resume.on_device(call, state)
                 progress.record(state)
                 del state  # or the first chains would be held to the end
                 progress.advance(joint, self._settings, num_steps, stable_update)
@@ -350,11 +354,11 @@ class ALMOND:
         Other data than the state's get chains of their own, which under ``jit`` they cannot. The
         loss there is NaN, with a warning.
         """
-        call = self._bind(args, kwargs)
-        sites, own = describe(call), resume.is_own(call, state_of(state))
-        if not sites.latents or _is_traced((own, state)) or own:
-            joint, state = resume.on_device(call, state)
-            return jitted(self._model.cache, resume.loss)(joint, state)
+        with backend.turn:
+            call = self._bind(args, kwargs, afresh=False)
+            sites, own = describe(call), resume.is_own(call, state_of(state))
+            if not sites.latents or _is_traced((own, state)) or own:
+                return jitted(call.model.cache, resume.loss)(*resume.on_device(call, state))
         with self._on_host(args, kwargs, backend.is_double()) as call:
             state = resume.to_host(state)
             rng, params = np.random.default_rng(state.key), state.space.params(state.theta)

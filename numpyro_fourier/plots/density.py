@@ -205,7 +205,9 @@ def _draw(source: Any, data: Any, ax: Any, site: str | None = None, limits: Any 
         lower, upper = (share * limit for limit in limits(curve.grid))
         band = {"color": BLUE, "alpha": 0.25, "lw": 0, "zorder": 1.5, "label": "95% band"}
         ax.fill_between(unit * curve.grid, lower, upper, **band)
-        height = max(height, min(upper[10:-10].max(), 1.5 * height))
+        # Only beside a pole, which the curve itself leaves the axes for, is the band cut off.
+        whole = curve.height >= curve.density.max() and np.isfinite(upper).all()
+        height = max(height, upper.max() if whole else min(upper[10:-10].max(), 1.5 * height))
     label = "fitted prior" if prior else "fit" if limits else "density"
     ax.plot(unit * curve.grid, share * curve.density, color=BLUE, lw=1.8, label=label)
     if fit and point is not None:

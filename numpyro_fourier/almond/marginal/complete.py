@@ -10,6 +10,7 @@ from numpyro_fourier.almond.mcmc.draws import Chains
 from numpyro_fourier.almond.mcmc.preconditioners import Gaussian, gaussian, precondition
 
 _LEAST_STEP, _LEAST_SHARE = 1e-6, 1e-3  # of a standard error and of a param, if every score is zero
+_NOISELESS = 1e-6  # how much further a curvature may cancel, if only float64 rounding is in it
 _WEIGHT_STEP = 1.0  # over which a network bends, even if a weight's curvature cancels by chance
 
 
@@ -31,7 +32,9 @@ class Complete(NamedTuple):
         return np.minimum((self.linear[:, None] / abs(axes)).min(0), limit)
 
 
-def complete_information(chains: Chains, basis: np.ndarray, bounded: np.ndarray) -> Complete:
+def complete_information(
+    chains: Chains, basis: np.ndarray, bounded: np.ndarray, noiseless: bool = False
+) -> Complete:
     """At the chains as they stand. A large unit's precision is taken from their tuning."""
     joint, theta, z, tuning = chains
     structure, weights, large = joint.structure, chains.weights, joint.structure.pattern is not None
@@ -44,7 +47,8 @@ def complete_information(chains: Chains, basis: np.ndarray, bounded: np.ndarray)
     shift = finite(about.solve(hessian.cross)) if z.size else hessian.cross
     gained, paid = curvature.shift_terms(joint, hessian, shift, weights)
     shifted = finite(plain - gained - gained.T + paid)
-    extra, scale = curvature.natural_scale(shifted, hessian, abs(plain.diagonal()), bounded)
+    floor = abs(plain.diagonal()) * (_NOISELESS if noiseless else 1.0)
+    extra, scale = curvature.natural_scale(shifted, hessian, floor, bounded)
     # Where rows are nearly saturated, the curvature changes within a small part of a unit.
     linear = 3 * np.sqrt(np.nan_to_num(hessian.squares / abs(plain.diagonal()), nan=1.0))
     network = basis[joint.programs.space.marks(lambda site: site.module)]

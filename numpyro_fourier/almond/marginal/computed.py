@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from numpyro_fourier.almond.backend import epsilon, finite
+from numpyro_fourier.almond.backend import epsilon, finite, is_double
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import differences, terms
 from numpyro_fourier.almond.marginal.complete import Complete, complete_information
@@ -69,6 +69,11 @@ class Computed(Marginal):
         The columns of ``axes`` are steps of about one standard error in the params.
         """
 
+    @property
+    def rounding(self) -> float:
+        """What ill-conditioning adds to the objective's rounding error."""
+        return 0.0
+
     def nearby(self, theta: np.ndarray) -> Self:
         """At params so near that nothing need adapt to them."""
         return replace(self, theta=theta)
@@ -88,7 +93,8 @@ class Computed(Marginal):
 
     def complete(self, directions: Directions) -> Complete:
         chains = Chains(self.joint, self.theta, self.position, self.tuning)
-        return complete_information(chains, directions.basis, directions.all_bounded)
+        noiseless = self.integration == "exact" and is_double()
+        return complete_information(chains, directions.basis, directions.all_bounded, noiseless)
 
     def information(self, directions: Directions, rng: Rng, rule: StoppingRule) -> Information:
         resolutions, complete = self.resolutions(), self.complete(directions)

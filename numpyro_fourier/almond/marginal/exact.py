@@ -22,6 +22,8 @@ _REFINEMENTS = 3  # Newton steps, of which the later only undo rounding
 _REACHES = (1.0, 30.0)  # posterior sds, at which the density must be quadratic
 _NUDGE = 0.3  # of the params, since a term may start with a size of zero
 _ROUNDING = 1e3  # times epsilon, relative to the largest value of the density
+_CANCELLING = 100  # times epsilon and the variance inflation, with room for the derivatives
+_NOTICEABLE = 1e-3  # nats of rounding, from which the value no longer counts as exact
 _AT_ONCE = 2**22  # numbers
 _CHANGE = 1e-4  # share by which a difference changes the precision
 _TRACE_PRICE = 4  # evaluations that cost as much as one colour of a Hessian at two params
@@ -152,6 +154,14 @@ class Exact(Computed):
         return float(value) if np.isfinite(value) else -np.inf
 
     @cached_property
+    def rounding(self) -> float:
+        """As a correlation nears 1, the precision's determinant is a small difference."""
+        if not (found := self._posterior) or found.precision.ndim < 3:
+            return 0.0
+        inflation = found.precision.diagonal(axis1=1, axis2=2) * (found.factor**2).sum(2)
+        return float(_CANCELLING * epsilon() * inflation.max(1) @ found.here.weights[0])
+
+    @cached_property
     def gradient(self) -> np.ndarray:
         if not (found := self._posterior):
             return self.theta + np.nan
@@ -246,7 +256,8 @@ class Exact(Computed):
     def value(self, rng: Rng, goal: float = GOAL) -> Value:
         if self.objective == -np.inf:
             return Value(self, IMPOSSIBLE, 0.0, None)
-        return terms.total(self, self.integrals, 0.0, None)
+        error = self.rounding if self.rounding > _NOTICEABLE else 0.0
+        return terms.total(self, self.integrals, error, None)
 
     def checked(self, axes: np.ndarray) -> Self | None:
         if self.objective == -np.inf:

@@ -40,6 +40,16 @@ def is_coupled(joint: Joint) -> bool:
     return bool(joint.sites.discrete) and (not shared or any(site.scanned for site in sites))
 
 
+def independent_parts(joint: Joint, theta: np.ndarray, z: np.ndarray) -> int:
+    terms = joint.evaluate(theta, z[:1], terms=True).terms or {}
+    scaled = any(site.scaled for site in joint.sites.samples)
+    weights = (
+        joint.programs.evaluate(theta, joint.packing.unpack(z[:1]), 1).scales if scaled else {}
+    )
+    count = joint.packing.num_units + outside_units(joint, terms).shape[1]
+    return max([count, *(int(x.sum()) for x in weights.values())])  # a row may stand for many
+
+
 def total(marginal: Marginal, integrals: np.ndarray, error: float, complaint: str | None) -> Value:
     """The whole value, from each unit's log integral."""
     joint = marginal.joint

@@ -134,6 +134,7 @@ def moved(chains: Chains, theta: np.ndarray, rng: Rng) -> Chains:
 class Mixing(NamedTuple):
     rhat: float  # the largest of any latent
     complaint: str | None
+    median: float = math.nan
 
 
 class Watch:
@@ -158,13 +159,14 @@ class Watch:
         # Few draws raise R-hat by chance, and the more so the more latents there are.
         limit = 1.1 + (8 + math.log(rhat.size)) / z.shape[1]
         if (worst := float(rhat.max())) < limit:
-            return Mixing(worst, None)
+            return Mixing(worst, None, float(np.median(rhat)))
         name = max(self.joint.packing.unpack(rhat[None]).items(), key=lambda x: x[1].max())[0]
         return Mixing(
             worst,
             f"The chains of '{name}' are stuck apart (split R-hat {worst:.3g}, against a limit of "
             f"{limit:.3g}). Its posterior may have several modes or a funnel: try the other of "
             "its centred and non-centred forms, or remove the symmetry.",
+            float(np.median(rhat)),
         )
 
 

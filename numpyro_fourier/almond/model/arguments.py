@@ -3,8 +3,10 @@
 import collections
 import hashlib
 import inspect
+import math
 import numbers
 import pickle
+import weakref
 import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -17,28 +19,27 @@ import numpy as np
 from numpyro_fourier.almond.backend import Array, is_double
 from numpyro_fourier.almond.model.compilation import Cache, jitted
 from numpyro_fourier.almond.model.sites import Params, Refused
+from numpyro_fourier.almond.model.snapshot import Memo, snapshot
 from numpyro_fourier.columns import as_numpy
 
 # Rounding by more than this share of their spread changes what data say.
 _RESOLUTION = 0.01
 # A spread below this share of the values is the rounding of float64, and means a constant.
 _CONSTANT = 1e-13
+_MAX_DENSE = 10**8  # entries of a sparse matrix, which as an array take 800 MB
 
 
 class Model:
-    """A model function with what has been compiled for it.
+    """A copy of a model function, as it stood at one time, with what has been compiled for it."""
 
-    The cache lives here and not in the module, so that a new ``ALMOND`` sees the present values
-    of the function's globals, and compiled code is freed with it.
-    """
-
-    def __init__(self, fn: Callable, static_kwargs: dict[str, Any]) -> None:
-        self.fn = fn
-        self.static_kwargs = static_kwargs
+    def __init__(self, source: Callable, static_kwargs: dict[str, Any]) -> None:
+        self.source, self.static_kwargs = source, static_kwargs
+        self.memo: Memo = {}
+        self.fn = snapshot(source, self.memo)
         self.cache: Cache = {}
 
     def __reduce__(self) -> tuple:
-        return Model, (self.fn, self.static_kwargs)
+        return Model, (self.source, self.static_kwargs)
 
 
 @dataclass(frozen=True)
@@ -79,17 +80,27 @@ def _keeping_order(tree: Any) -> Any:
     )
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class Call:
     """A model bound to its arguments. Calling it runs the model."""
 
     arrays: tuple[jax.Array, ...]
-    model: Model = field(metadata={"static": True})
-    treedef: Any = field(metadata={"static": True})
-    constants: tuple[_Constant | None, ...] = field(metadata={"static": True})
-    names: tuple[str, ...] = field(metadata={"static": True})
+    model: Model
+    treedef: Any
+    constants: tuple[_Constant | None, ...]
+    names: tuple[str, ...]
     simulated: Params = field(default_factory=dict)  # data that replace those of observed sites
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        # JAX's caches keep the static part, and would keep the model's programs for ever.
+        static = (weakref.ref(self.model), self.treedef, self.constants, self.names)
+        return (self.arrays, self.simulated), static
+
+    @staticmethod
+    def tree_unflatten(static: tuple, parts: tuple) -> "Call":
+        model, treedef, constants, names = static
+        return Call(parts[0], model(), treedef, constants, names, parts[1])
 
     def _leaves(self) -> list[Any]:
         arrays = iter(self.arrays)
@@ -111,7 +122,7 @@ class Call:
 
     @property
     def is_traced(self) -> bool:
-        return any(isinstance(x, jax.core.Tracer) for x in self.arrays)
+        return any(map(_is_tracer, self.arrays))
 
 
 def fingerprint(call: Call, on_device: bool = False) -> Array:
@@ -144,72 +155,100 @@ def same_data(a: Array, b: Array) -> Array:
     return (a[0] == b[0]) & ((a[1] == b[1]) | (a[1] == 0) | (b[1] == 0))
 
 
-def bind(model: Model, args: tuple, kwargs: dict[str, Any], check: Callable[[Call], Any]) -> Call:
-    """Bind a model to its arguments, tracing every array whose values the model does not need.
+class Arguments:
+    """The arguments of one call of a model function, sorted into arrays and the rest."""
 
-    ``check`` traces a candidate and raises if the model cannot run that way.
-    """
-    parameters = inspect.signature(model.fn).parameters
-    kwargs = {**model.static_kwargs, **kwargs}
-    kwargs.update(kwargs.pop("model_kwargs", None) or {})
-    # Only a model that gathers its keywords can tell in what order they came.
-    kwargs = {**{name: kwargs[name] for name in parameters if name in kwargs}, **kwargs}
-    paths, treedef = jax.tree_util.tree_flatten_with_path(
-        _keeping_order((args, kwargs)), is_leaf=_is_column
-    )
-    names = tuple(_argument_name(parameters, path) for path, _ in paths)
-    raw = [leaf for _, leaf in paths]
-    clean = [_as_array(leaf, name) for leaf, name in zip(raw, names, strict=True)]
+    def __init__(self, fn: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
+        parameters, kwargs = inspect.signature(fn).parameters, dict(kwargs)
+        kwargs.update(kwargs.pop("model_kwargs", None) or {})
+        # Only a model that gathers its keywords can tell in what order they came.
+        kwargs = {**{name: kwargs[name] for name in parameters if name in kwargs}, **kwargs}
+        paths, self.treedef = jax.tree_util.tree_flatten_with_path(
+            _keeping_order((args, kwargs)), is_leaf=_is_column
+        )
+        self.names = tuple(_argument_name(parameters, path) for path, _ in paths)
+        self.raw = [leaf for _, leaf in paths]
+        self.clean = [_as_array(*pair) for pair in zip(self.raw, self.names, strict=True)]
+        self.arrays = {
+            i: _on_device(x, self.names[i]) for i, x in enumerate(self.clean) if x is not None
+        }
+        self.keys = {i: _key(x) for i, x in enumerate(self.raw) if i not in self.arrays}
+        shapes = tuple((x.shape, x.dtype) for x in self.arrays.values())
+        self.signature = self.treedef, tuple(self.keys.items()), shapes, is_double()
 
-    def build(static: tuple[int, ...], untouched: bool) -> Call:
+    def _call(self, model: Model, static: tuple[int, ...], untouched: bool) -> Call:
         constants: list[_Constant | None] = []
-        arrays = []
-        for i, array in enumerate(clean):
-            if array is None or (i in static and (untouched or isinstance(raw[i], np.generic))):
-                constants.append(_constant(raw[i]))
-            elif i in static:
-                constants.append(_constant(np.asarray(array)))
-            else:
-                constants.append(None)
-                arrays.append(_on_device(array, names[i]))
-        return Call(tuple(arrays), model, treedef, tuple(constants), names)
+        memo = dict(model.memo)  # so that an object which the model also closes over stays one
+        for i, value in enumerate(self.raw):
+            if i in static and not (untouched or isinstance(value, np.generic)):
+                value = np.asarray(self.clean[i])
+            key = _key(value) if i in static else self.keys.get(i)
+            constants.append(None if key is None else _Constant(key, snapshot(value, memo)))
+        arrays = tuple(x for i, x in self.arrays.items() if i not in static)
+        return Call(arrays, model, self.treedef, tuple(constants), self.names)
 
-    call = build((), False)
-    key = ("form", call.signature)
-    if key not in model.cache:
-        model.cache[key] = _first_form(call, build, raw, clean, check)
-    return build(*model.cache[key]) if model.cache[key][0] else call
+    def bound(self, model: Model, check: Callable[[Call], Any]) -> Call:
+        """With every array traced whose values the model does not need.
+
+        ``check`` traces a candidate and raises if the model cannot run that way.
+        """
+        if (key := ("form", self.signature)) not in model.cache:
+            model.cache[key] = self._first_form(model, check)
+        return self._call(model, *model.cache[key])
+
+    def _first_form(self, model: Model, check: Callable) -> tuple[tuple[int, ...], bool]:
+        """Which arrays to hold static, the fewest that serve, and whether as the user gave them."""
+
+        def failure(static: tuple[int, ...], untouched: bool) -> Exception | None:
+            try:
+                check(self._call(model, static, untouched))
+            except Exception as error:  # a model that needs a value may say so in any way at all
+                return error
+            return None
+
+        if not (first := failure((), False)):
+            return (), False
+        arrays, is_traced = tuple(self.arrays), any(map(_is_tracer, self.arrays.values()))
+        if is_traced or not arrays or isinstance(first, Refused):
+            raise self._explained(first)
+        integers = tuple(i for i in arrays if not jnp.issubdtype(self.clean[i].dtype, jnp.inexact))
+        columns = tuple(i for i in arrays if _is_column(self.raw[i]))
+        # With everything static the model runs as under SVI, so what fails then is at fault itself.
+        if not (error := failure(arrays, False)):
+            forms = dict.fromkeys([*((i,) for i in arrays), integers, arrays])
+            return next(form for form in forms if form and not failure(form, False)), False
+        for form in dict.fromkeys([columns, arrays]) if columns else ():
+            if not (untouched := failure(form, True)):
+                return form, True
+            # A model written for a data frame fails on the array before it reaches its real fault.
+            error = untouched if isinstance(error, AttributeError | IndexError) else error
+        raise self._explained(error)
+
+    def _explained(self, error: Exception) -> Exception:
+        """A type error, with any argument that holds text or dates named as its likely cause."""
+        for i in self.keys if isinstance(error, TypeError) else ():
+            value, name = self.raw[i], self.names[i]
+            if _is_sparse(value):
+                return TypeError(
+                    f"`{name}` is a SciPy sparse matrix of over {_MAX_DENSE:,} entries. Pass "
+                    f"jax.experimental.sparse.BCOO.from_scipy_sparse({name}). ({error})"
+                )
+            if isinstance(value, np.ndarray) or _is_column(value):
+                try:
+                    as_numpy(value, name)
+                except (TypeError, ValueError) as cause:
+                    found = TypeError(f"{cause} The model failed with: {error}")
+                    found.__cause__ = error
+                    return found
+        return error
 
 
-def _first_form(
-    call: Call, build: Callable, raw: list, clean: list, check: Callable
-) -> tuple[tuple[int, ...], bool]:
-    """Which arrays to hold static, the fewest that serve, and whether as the user gave them."""
+def _is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
-    def failure(static: tuple[int, ...], untouched: bool) -> Exception | None:
-        try:
-            check(build(static, untouched))
-        except Exception as error:  # a model that needs a value may say so in any way at all
-            return error
-        return None
 
-    if not (first := failure((), False)):
-        return (), False
-    arrays = tuple(i for i, x in enumerate(clean) if x is not None)
-    if call.is_traced or not arrays or isinstance(first, Refused):
-        raise first
-    integers = tuple(i for i in arrays if not jnp.issubdtype(clean[i].dtype, jnp.inexact))
-    columns = tuple(i for i in arrays if _is_column(raw[i]))
-    # With everything static the model runs as under SVI, so what fails then is at fault itself.
-    if not (error := failure(arrays, False)):
-        forms = dict.fromkeys([*((i,) for i in arrays), integers, arrays])
-        return next(form for form in forms if form and not failure(form, False)), False
-    for form in dict.fromkeys([columns, arrays]) if columns else ():
-        if not (untouched := failure(form, True)):
-            return form, True
-        # A model written for a data frame fails on the array before it reaches its real fault.
-        error = untouched if isinstance(error, AttributeError | IndexError) else error
-    raise error
+def _is_sparse(value: Any) -> bool:
+    return hasattr(value, "toarray") and hasattr(value, "nnz")
 
 
 def _is_column(value: Any) -> bool:
@@ -217,13 +256,16 @@ def _is_column(value: Any) -> bool:
         while isinstance(value, list) and value:
             value = value[0]
         return isinstance(value, numbers.Number | np.bool_ | list) or value is None
-    return isinstance(value, range) or hasattr(value, "isna")
+    labelled = hasattr(value, "isna") or (hasattr(value, "dims") and hasattr(value, "dtype"))
+    return isinstance(value, range) or labelled or _is_sparse(value)
 
 
 def _as_array(value: Any, name: str) -> Any:
     """The argument as an array, or None if it is to stay static."""
     if isinstance(value, jax.Array):
         return value
+    if _is_sparse(value):
+        return value.toarray() if math.prod(value.shape) <= _MAX_DENSE else None
     if not (isinstance(value, np.ndarray | np.number) or _is_column(value)):
         return None
     try:
@@ -263,13 +305,13 @@ def _widened(array: jax.Array) -> jax.Array:
     return array.astype(float) if spread else jax.device_put(np.asarray(array, float))
 
 
-def _constant(value: Any) -> _Constant:
+def _key(value: Any) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        # Keyed by content, so that an object changed in place is not mistaken for its old self.
-        return _Constant(hashlib.blake2b(pickle.dumps(value)).digest(), value)
-    return _Constant((type(value).__name__, value), value)
+        # By content, so that an object changed in place is not mistaken for its old self.
+        return hashlib.blake2b(pickle.dumps(value)).digest()
+    return type(value).__name__, value
 
 
 def _argument_name(parameters: Any, path: tuple) -> str:

@@ -10,12 +10,18 @@ import numpy as np
 from jax.experimental import checkify
 from numpyro import handlers
 
+from numpyro_fourier.almond.backend import is_double
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import jitted, to_model
 from numpyro_fourier.almond.model.packing import Packing
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.programs import Programs
-from numpyro_fourier.almond.model.reader import NO_WEIGHT, site_distribution
+from numpyro_fourier.almond.model.reader import (
+    NO_WEIGHT,
+    is_shown,
+    probabilities,
+    site_distribution,
+)
 from numpyro_fourier.almond.model.sites import Params, Refused
 from numpyro_fourier.almond.model.units import Units
 from numpyro_fourier.almond.weights import check_counts
@@ -23,6 +29,7 @@ from numpyro_fourier.columns import first_row
 
 _BATCH_TOLERANCE = 1e-2  # a term from another row differs by far more, and rounding by far less
 _JUMP_NUDGE = 0.002  # moves a jump that follows the params out of its bracket of 2^-16
+_ROUNDED_PROBABILITY = 1e-3  # as when thirds are typed as 0.3333
 
 
 def _once(fn: Any, programs: Programs, theta: np.ndarray, z: Params) -> Any:
@@ -130,6 +137,44 @@ def check_start(probe: Probe, z: Params) -> None:
 
     fix = "Number the groups from 0, for example with pandas.factorize."
     check_indices(probe.programs, terms, confirmed, fix)
+
+
+def _invalid(programs: Programs, params: Params, z: Params) -> dict[tuple, jax.Array]:
+    """By site and argument: each probability, or sum of them, that is none, and NaN elsewhere."""
+    trace, found = handlers.trace(programs.reader(params, z)).get_trace(), {}
+    for name in (site.name for site in programs.sites.samples if site.probabilities):
+        fn = site_distribution(trace[name])
+        for argument, (p, sums) in probabilities(fn).items():
+            p, shown = jnp.asarray(p, float), is_shown(fn)
+            bad = abs(p - 0.5) > 0.5 + _ROUNDED_PROBABILITY
+            if sums:
+                bad, p = bad.any(-1) | (abs(p.sum(-1) - 1) > _ROUNDED_PROBABILITY), p.sum(-1)
+            shown = shown.reshape(shown.shape + (1,) * max(0, bad.ndim - shown.ndim))
+            found[name, argument, sums] = jnp.where(bad & shown, p, jnp.nan)
+    return found
+
+
+def check_probabilities(probe: Probe, z: Params) -> None:
+    """Refuse estimates at which a distribution is none. NumPyro does not look, under ``jit``."""
+    suspected = any(site.probabilities for site in probe.sites.samples)
+    found: Any = _once(_invalid, probe.programs, probe.theta, z) if suspected else {}
+    for (name, argument, sums), values in found.items():
+        if (bad := ~np.isnan(values)).any():
+            raise Refused(
+                f"At the estimates, `{argument}` of site '{name}' {'sums to' if sums else 'is'} "
+                f"{values[bad].flat[0]:.3g} at {first_row(bad)}, but probabilities lie between 0 "
+                f"and 1{' and sum to 1' * sums}. Pass a linear predictor as logits=, or give the "
+                "params a constraint."
+            )
+    counted = [site.name for site in probe.sites.samples if site.counted]
+    terms = probe.terms(z) if counted and not probe.sites.discrete else {}
+    for name in counted if terms else ():
+        if (bad := terms[name] > _ROUNDED_PROBABILITY).any() and is_double():
+            raise Refused(
+                f"At the estimates, the data of site '{name}' have a probability above 1 at "
+                f"{first_row(bad)}, as under a negative rate. Use a link that keeps it valid, such "
+                "as exp."
+            )
 
 
 def scales(probe: Probe) -> Params:

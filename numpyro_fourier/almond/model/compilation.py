@@ -23,13 +23,19 @@ Cache = dict[Hashable, Any]
 
 
 @functools.cache
-def _options(hot: bool) -> dict[str, Any] | None:
-    options = _PLAIN_LOOPS | _FRUGAL | ({} if hot else _HASTY)
+def _accepts(name: str, value: Any) -> bool:
     try:
-        jax.jit(lambda: None).lower().compile(options)
-    except jax.errors.JaxRuntimeError:  # XLA's options come and go between releases
+        jax.jit(lambda: None).lower().compile({name: value})
+    except (jax.errors.JaxRuntimeError, ValueError):  # XLA's options come and go between releases
+        return False
+    return True
+
+
+def _options(hot: bool) -> dict[str, Any] | None:
+    if jax.default_backend() != "cpu":
         return None
-    return options if jax.default_backend() == "cpu" else None
+    wanted = _PLAIN_LOOPS | _FRUGAL | ({} if hot else _HASTY)
+    return {name: value for name, value in wanted.items() if _accepts(name, value)}
 
 
 def jitted(cache: Cache, fn: Callable, outermost: bool = False, **static: Hashable) -> Any:

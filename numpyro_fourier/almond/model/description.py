@@ -13,12 +13,15 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from numpyro_fourier.almond.model.arguments import Call
+from numpyro_fourier.almond.model.families import CENSORED
 from numpyro_fourier.almond.model.params import in_fitting_order
 from numpyro_fourier.almond.model.reader import (
     Message,
     Reader,
     innermost,
     is_unwrapped,
+    layers,
+    probabilities,
     site_distribution,
     unmasked,
 )
@@ -72,6 +75,11 @@ def describe(call: Call, fitting: bool = True) -> Sites:
     A model that is only to be simulated need not be one that could be fitted.
     """
     return _described(call, fitting)[0]
+
+
+def traced(call: Call, fitting: bool = True) -> Any:
+    """A jaxpr of all that the model computes, with every number that it reads."""
+    return _described(call, fitting)[1].trace(call, _SEED).jaxpr
 
 
 def initial(call: Call, seed: np.ndarray) -> Initial:
@@ -128,6 +136,9 @@ def _read(call: Call, seed: jax.Array, batch_size: int | None) -> tuple[Sites, I
         if any(word in str(error).lower() for word in _SHAPE_WORDS):
             raise _mismatch(call, error) from error
         raise
+    # A constant that no operation here has read would be missing from the jaxpr.
+    held = jax.tree.leaves([(site["value"], site.get("scale")) for site in trace.values()])
+    jax.lax.optimization_barrier([x for x in held if isinstance(x, jax.typing.ArrayLike)])
     if len(reader.plates) > 1:
         raise Refused(f"Plates {list(reader.plates)} all subsample. Subsample only one of them.")
     declared = {name: s for name, s in trace.items() if s["type"] in ("param", "mutable")}
@@ -161,7 +172,7 @@ def _series(infer: dict[str, Any], prefix: str) -> Series:
 
 def _site(site: Message, reader: Reader) -> Site:
     name, fn, infer = site["name"], site_distribution(site), site["infer"]
-    shape = jax.eval_shape(lambda: fn.log_prob(site["value"])).shape
+    shape = jnp.shape(fn.log_prob(site["value"]))
     event: tuple[int, ...] = ()
     kind: Any
     if name in reader.records:
@@ -204,8 +215,16 @@ def _site(site: Message, reader: Reader) -> Site:
         and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(fn.support)),
         obstacle=_obstacle(site, reader) if kind == "discrete" else None,
         series=_series(infer, prefix) if "series" in infer else None,
+        improper=kind == "latent" and name in reader.undrawable and not is_unwrapped(site),
+        censored=observed and any(map(_is_censored, layers(fn))),
+        inflated=observed and any(hasattr(x, "gate") for x in layers(fn)),
+        probabilities=observed and bool(probabilities(fn)),
         width=int(np.prod(fn.event_shape)) if observed else 1,
     )
+
+
+def _is_censored(fn: dist.Distribution) -> bool:
+    return isinstance(fn, CENSORED) or hasattr(fn, "censored")
 
 
 def _check_data_shape(site: Message, fn: dist.Distribution, shape: tuple, reader: Reader) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -15,11 +15,14 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from numpyro_fourier.almond.backend import AnyArray, as_key
+from numpyro_fourier.almond.model import simplexes
+from numpyro_fourier.almond.model.families import differentiable
 from numpyro_fourier.almond.model.sites import Batching, Params, Refused, Sites
 
 Message = dict[str, Any]
 RECORD = "$almond:"
 NO_WEIGHT = 2.0**-60  # lost beside any real weight, and far from underflow in float32
+_MULTINOMIALS = (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial)
 
 
 class Reader(handlers.substitute):
@@ -118,9 +121,12 @@ class Reader(handlers.substitute):
                 fresh = jnp.broadcast_to(self.fresh[name], self.latents[name].shape)
                 z = jnp.where(self._now(fresh, time), self._draw(site, name, transform, time), z)
         value = transform(z)
-        log_det = transform.log_abs_det_jacobian(z, value)
+        if (alpha := simplexes.concentration(fn)) is None:
+            log_det, axes = transform.log_abs_det_jacobian(z, value), transform.codomain.event_dim
+        else:
+            log_det, axes = simplexes.log_jacobian(alpha, z, value), int(z.shape != value.shape)
         batch_shape = jnp.shape(value)[: jnp.ndim(value) - fn.event_dim]
-        log_det = dist.util.sum_rightmost(log_det, fn.event_dim - transform.codomain.event_dim)
+        log_det = dist.util.sum_rightmost(log_det, fn.event_dim - axes)
         record = (z, jnp.broadcast_to(log_det, batch_shape))
         if self._nested:  # only sites get out of scan and cond
             numpyro.deterministic(RECORD + site["name"], record)
@@ -139,6 +145,9 @@ class Reader(handlers.substitute):
 
     def _draw(self, site: Message, name: str, transform: Any, time: jax.Array | None) -> jax.Array:
         key, fn, sample_shape = self._key(name, time), site["fn"], site["kwargs"]["sample_shape"]
+        if (alpha := simplexes.concentration(fn)) is not None:
+            shape = fn.shape(sample_shape)
+            return simplexes.draw(key, alpha, shape, transform.inverse_shape(shape) == shape)
         try:
             return transform.inv(fn.sample(key, sample_shape))
         except NotImplementedError:
@@ -151,10 +160,14 @@ class Reader(handlers.substitute):
         if site["value"] is not None:
             shape = np.shape(site["value"])[: np.ndim(site["value"]) - fn.event_dim]
             fn = fn.expand(jnp.broadcast_shapes(fn.batch_shape, shape))
+        elif sample_shape := site["kwargs"].get("sample_shape"):
+            fn = fn.expand((*sample_shape, *fn.batch_shape))
         base, key = innermost(fn), self._key(name, time)
         if type(base) in (dist.BinomialProbs, dist.BinomialLogits):
             # NumPyro draws these one element at a time, several times slower under JAX 0.10.
             return jax.random.binomial(key, base.total_count, base.probs, fn.shape()).astype(int)
+        if type(base) in _MULTINOMIALS:  # whose own sampler needs totals that are not traced
+            return _multinomial(key, base, fn.shape())
         try:
             return fn.sample(key)
         except (NotImplementedError, TypeError, ValueError) as error:
@@ -164,6 +177,16 @@ class Reader(handlers.substitute):
                 stacklevel=1,
             )
             return None
+
+
+def _multinomial(key: jax.Array, fn: Any, shape: tuple[int, ...]) -> jax.Array:
+    if isinstance(fn, dist.DirichletMultinomial):
+        key, other = jax.random.split(key)
+        probs = jax.random.dirichlet(other, fn.concentration, shape[:-1])
+    else:
+        probs = jnp.broadcast_to(fn.probs, shape)
+    totals = jnp.broadcast_to(fn.total_count, shape[:-1])
+    return jax.random.multinomial(key, totals, probs).astype(int)
 
 
 def is_unwrapped(site: Message) -> bool:
@@ -208,7 +231,35 @@ def site_distribution(site: Message) -> dist.Distribution:
         if "_scan_current_index" in site["infer"]:
             break
         fn = fn.base_dist
-    return fn
+    return differentiable(fn)
+
+
+def layers(fn: Any) -> Iterator[dist.Distribution]:
+    """A distribution, and then each that it wraps."""
+    while isinstance(fn, dist.Distribution):
+        yield fn
+        fn = vars(fn).get("base_dist")
+
+
+def probabilities(fn: dist.Distribution) -> dict[str, tuple[Any, bool]]:
+    """The arguments that were given as probabilities, and whether each must sum to 1."""
+    found = {}
+    for layer in layers(fn):
+        for part in (layer, vars(layer).get("_mixing_distribution")):
+            for name, constraint in getattr(part, "arg_constraints", {}).items():
+                sums = constraint is dist.constraints.simplex
+                if (sums or constraint is dist.constraints.unit_interval) and name in vars(part):
+                    found[name] = vars(part)[name], sums
+    return found
+
+
+def is_shown(fn: dist.Distribution) -> jax.Array:
+    """Which elements of the batch no mask hides."""
+    shown = jnp.ones(fn.batch_shape, bool)
+    for layer in layers(fn):
+        if isinstance(layer, dist.MaskedDistribution) and layer.event_dim == fn.event_dim:
+            shown &= layer._mask
+    return shown
 
 
 def innermost(fn: dist.Distribution) -> dist.Distribution:

@@ -39,6 +39,10 @@ class Site(NamedTuple):
     obstacle: str | None = None  # why a discrete latent cannot be summed out
     series: Series | None = None
     width: int = 1  # the numbers in each observation, such as the pixels of an image
+    improper: bool = False  # a latent whose prior is flat, or otherwise cannot be drawn from
+    censored: bool = False
+    inflated: bool = False  # data with extra zeros
+    probabilities: bool = False  # data whose distribution takes some, which NumPyro would clamp
 
 
 class Batching(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from numpyro_fourier.almond.backend import Array, epsilon
-from numpyro_fourier.almond.model import checks
+from numpyro_fourier.almond.model import checks, saturation
 from numpyro_fourier.almond.model.crossed import Component, Nodes, Pair, components, pairs
 from numpyro_fourier.almond.model.packing import NONE, Packing, assign_slots, axis_index
 from numpyro_fourier.almond.model.probe import Probe
@@ -189,7 +189,8 @@ def _is_smooth(probe: Probe, packing: Packing) -> bool:
 
     def along(at: np.ndarray) -> np.ndarray:
         z, dz = packing.unpack(start + at[..., None] * line), packing.unpack(line)
-        return np.array([packing.by_unit(part) for part in probe.tangents(theta, z, dz, count)])
+        parts = saturation.levelled(probe.sites, *probe.tangents(theta, z, dz, count))
+        return np.array([packing.by_unit(part) for part in parts])
 
     def unexplained(low: np.ndarray, high: np.ndarray) -> np.ndarray:
         return np.abs(high[0] - low[0] - width * (low[1] + high[1]) / 2)

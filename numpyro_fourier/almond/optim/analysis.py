@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from numpyro_fourier.almond.backend import is_double
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import Directions, Information, Marginal, StoppingRule
@@ -25,6 +26,7 @@ _TRUSTED = 0.03  # the relative noise at which the observed information and BHHH
 _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable
 _ACCEPTABLE = (1.2, 3.0)  # multiples of the goal, for the standard errors and the estimates
 _CHAINS = 32
+_VAGUE = 2.0  # a standard error, in a logarithm or logit
 _USABLE = 0.25  # the relative noise in standard errors up to which they can guide a step
 
 
@@ -76,6 +78,12 @@ class Analysis(NamedTuple):
         """The most that so many standard errors of each param come to, in a logarithm or logit."""
         sds = np.sqrt(self.solution.covariance.diagonal()[: len(errors)])
         return float((errors * sds)[self.directions.bounded].max(initial=0.0))
+
+    @property
+    def vague(self) -> np.ndarray:
+        """Logarithms and logits so uncertain that a normal approximation to them is absurd."""
+        variances = self.solution.covariance.diagonal()[: self.directions.reported]
+        return self.directions.bounded & (variances > _VAGUE**2)
 
     def is_beyond(self, distance: Distance) -> bool:
         """Whether the maximum is further than this, by more than noise explains."""
@@ -181,7 +189,10 @@ def _blended(observed: Information, squares: Information) -> Information:
 
 
 def _solve(information: Information, directions: Directions, floor: float = 0.0) -> Solution:
-    return solve(*information[:3], directions.bounded, floor)
+    # A lone matrix is BHHH's or a mean, and comes without its error.
+    plain = directions.basis.shape[1] == directions.reported and len(information.matrix) > 1
+    computed = plain and information.moving is None and is_double()
+    return solve(*information[:3], directions.bounded, floor, computed)
 
 
 def by_score_squares(marginal: Computed, directions: Directions) -> Analysis:
@@ -200,7 +211,8 @@ def _by_chains_if_better(found: Analysis, goal: Goal, rule: StoppingRule) -> Ana
     marginal, directions, information, solution, penalties = found
     if not (isinstance(marginal, Quadrature) and not any(x.matrix.any() for x in penalties)):
         return found
-    noiseless = _solve(information._replace(matrix=information.matrix.mean(0)[None]), directions)
+    mean = information.matrix.mean(0)
+    noiseless = _solve(information._replace(matrix=np.array([mean, mean])), directions)
     if solution.mc_error < max(ROUGH_ERRORS, goal.errors) and solution.rank == noiseless.rank:
         return found
     rng = np.random.default_rng(0)

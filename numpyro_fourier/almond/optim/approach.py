@@ -20,7 +20,7 @@ from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
-from numpyro_fourier.almond.optim import quasi_newton, smoothness, tolerances
+from numpyro_fourier.almond.optim import quasi_newton, restarts, smoothness, tolerances
 from numpyro_fourier.almond.optim.analysis import (
     Analysis,
     by_score_squares,
@@ -83,6 +83,7 @@ class Approach:
         # With a network: the likelihood, and what the last doubling of steps gained beyond drift.
         self.recent_gain: float | None = None
         self.value: Value | None = None
+        self.unbounded: np.ndarray | None = None  # as in `Findings`
 
     @property
     def steps_left(self) -> int:
@@ -102,6 +103,9 @@ class Approach:
         if not (found := choice.computed(joint, state.average, state.position)):
             self.compute = False
             return self.by_chains()
+        found = restarts.in_the_datas_units(
+            found, directions_of(found, state.free, self.rng), self.rng
+        )
         if self.nuisance.any() and not state.average[self.nuisance].any():
             return self._from_flat_series(found)
         return self.by_climbing(self._tabulated(found))
@@ -183,6 +187,9 @@ class Approach:
             if not self.steps_left:
                 break
             self.record(marginal := later)
+            self.unbounded = restarts.collapsed(marginal, directions)
+            if self.unbounded is not None:
+                break
         return marginal
 
     def by_chains(self, again: bool = False) -> Marginal:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon
-from numpyro_fourier.almond.marginal.protocol import Value
+from numpyro_fourier.almond.marginal.protocol import Directions, Marginal, Value
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim.analysis import Analysis
 
@@ -16,6 +16,7 @@ _CLIFF = 25.0  # nats lost at one standard error, in place of 0.5, that mean a c
 _HIGHER = 0.01  # nats by which another point must win, beyond the noise
 _STRIDE, _STRIDES = 1.5, 64  # in a logarithm or logit, enough to return from e^-80
 _MAX_WALKS, _DOUBLINGS = 4, 3
+_PERFECT = -0.01  # the log probability from which a row counts as predicted perfectly
 _ENORMOUS = 1e10  # times the estimate, beyond which a param counts as infinite
 
 
@@ -24,6 +25,8 @@ class Findings(NamedTuple):
     infinite: np.ndarray  # the reported coordinates that run off
     higher: Value | None = None
     trapped: int | None = None  # the coordinate whose boundary was left to get there
+    separated: bool = False  # whether rows that are predicted perfectly explain those that run off
+    unbounded: np.ndarray | None = None  # scales, towards whose zero the likelihood has no limit
 
 
 def _profiles(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +70,7 @@ def _separated(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
     def passes_a_peak(step: np.ndarray) -> bool:
         """As from a fit that stopped far short of an ordinary maximum."""
         near = here.marginal.value_at(analysis.theta_at(step), rng, 0.3)
-        if not _is_higher(near, here, _FAR_SHORT):
+        if not is_higher(near, here, _FAR_SHORT):
             return False
         far = near.marginal.value_at(analysis.theta_at(8 * step), rng, 0.3)
         return sum(far.gain_over(near)) < -_FAR_SHORT
@@ -101,7 +104,7 @@ def _without_ridges(analysis: Analysis, here: Value, rng: Rng) -> Analysis:
     return analysis
 
 
-def _is_higher(there: Value, here: Value, margin: float) -> bool:
+def is_higher(there: Value, here: Value, margin: float) -> bool:
     gain, noise = there.gain_over(here)
     return gain > margin + noise
 
@@ -110,26 +113,27 @@ def _further(here: Value, there: Value, rng: Rng) -> Value:
     """Double a step that has gained, for as long as that gains too."""
     for _ in range(_DOUBLINGS):
         beyond = there.marginal.value_at(2 * there.marginal.theta - here.marginal.theta, rng, 0.1)
-        if not _is_higher(beyond, there, _HIGHER):
+        if not is_higher(beyond, there, _HIGHER):
             break
         there = beyond
     return there
 
 
-def _walk(here: Value, direction: np.ndarray, rng: Rng) -> tuple[Value, bool]:
+def walk(here: Value, direction: np.ndarray, rng: Rng) -> tuple[Value, bool]:
     """The highest point along a line, and whether the likelihood falls beyond it."""
     best = there = here
     theta, stride = here.marginal.theta, _STRIDE / 3
     for _ in range(_STRIDES):
         theta = theta + stride * direction
         there = there.marginal.value_at(theta, rng, 0.01 if best is here else 0.3)
-        best = there if _is_higher(there, best, _HIGHER) else best
+        best = there if is_higher(there, best, _HIGHER) else best
         gain, noise = there.gain_over(best)
         if gain < -1 - noise:
             return best, True
         # Short strides where the likelihood begins to change, so as not to step over a low peak.
         stride = _STRIDE if abs(gain) < _HIGHER / 5 + noise or best is there else _STRIDE / 3
-        if has_run_off(here, theta, direction):
+        # Data may be in units that are themselves enormous.
+        if best is not there and has_run_off(here, theta - _STRIDE * 6 * direction, direction):
             break
     return best, False
 
@@ -144,11 +148,18 @@ def has_run_off(here: Value, theta: np.ndarray, direction: np.ndarray, unit: flo
     return bool(last > _ENORMOUS * max(size, 1.0) or last < first / _ENORMOUS**0.5)
 
 
+def scales_among(marginal: Marginal, directions: Directions) -> np.ndarray:
+    """A scale's slope grows with it, and that of a probability or a correlation does not."""
+    space, rows = marginal.joint.programs.space, directions.basis.T[: directions.reported]
+    far = np.where(rows != 0, np.maximum(marginal.theta, 0.0) + 20, marginal.theta)
+    return directions.bounded & (abs(space.entries(far, rows)[1]).max(1, initial=0.0) > 1)
+
+
 def _scaled_up(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
     """Params that run off together, as a slope and a scale do when the latents decide each row."""
     joint, theta = analysis.marginal.joint, analysis.marginal.theta
     solution, (basis, bounded, _) = analysis.solution, analysis.directions
-    count, space = len(bounded), joint.programs.space
+    count = len(bounded)
     # The likelihood is flat in a scale that is huge, as well as in one that is near zero.
     vanished = solution.boundary & (theta @ basis[:, :count] < 0)
     vague = bounded & (solution.covariance.diagonal()[:count] > 0.25)
@@ -160,9 +171,7 @@ def _scaled_up(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
         return ~bounded if not bounded.all() else bounded
     if not (loose & bounded).any():
         return np.zeros(count, bool)
-    # A scale's slope grows with it, and that of a probability or a correlation does not.
-    slopes = abs(space.entries(theta + 20 * basis.T[:count], basis.T[:count])[1]).max(1)
-    scales = bounded & (slopes > 1) & ~vanished
+    scales = scales_among(analysis.marginal, analysis.directions) & ~vanished
     for chosen in (
         (loose & (scales | ~bounded), scales | ~bounded) if (loose & scales).any() else ()
     ):
@@ -178,13 +187,47 @@ def _scaled_up(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
     return np.zeros(count, bool)
 
 
+def _has_perfect_rows(marginal: Marginal) -> bool:
+    joint = marginal.joint
+    terms = joint.evaluate(marginal.theta, marginal.position[:1], terms=True).terms or {}
+    return any(
+        bool(joint.sites.discrete) or ((x > _PERFECT) & ((x != 0) | (not site.masked))).any()
+        for site in joint.sites.samples
+        if site.counted and (x := terms[site.name]).size
+    )
+
+
+def _running_off(analysis: Analysis, infinite: np.ndarray) -> Findings:
+    solution, linked = analysis.solution, not analysis.directions.bounded[infinite].all()
+    if linked and _has_perfect_rows(analysis.marginal):
+        return Findings(analysis, infinite, separated=True)
+    if not (linked and any(site.inflated for site in analysis.marginal.joint.sites.samples)):
+        return Findings(analysis, infinite)
+    # An inflation of zero is the end of its range, on whatever scale the model declares it.
+    kept = np.pad(~infinite, (0, len(solution.step) - len(infinite)), constant_values=True)
+    solution = solution._replace(
+        covariance=solution.covariance * np.outer(kept, kept),
+        boundary=solution.boundary | infinite,
+        singular=solution.singular & ~infinite,
+        rank=solution.rank + int((solution.singular & infinite).sum()),
+    )
+    return Findings(analysis._replace(solution=solution), np.zeros_like(infinite))
+
+
+def inwards(marginal: Marginal, direction: np.ndarray) -> np.ndarray:
+    """That is where the param changes faster, unless it is huge and at its other end."""
+    space, theta = marginal.joint.programs.space, marginal.theta
+    slopes = abs(space.entries(theta + np.outer([1, -1], direction), direction)[1]).max(1)
+    return direction * (1 if slopes[0] > slopes[1] or slopes[0] == 0 > theta @ direction else -1)
+
+
 def check_boundaries(analysis: Analysis, here: Value, rng: Rng, climb: bool = True) -> Findings:
     """Look for params that run off, and unless told not to ``climb``, for a higher point."""
     if not analysis.directions.basis.size:
         return Findings(analysis, np.zeros(0, bool))
     infinite = _separated(analysis, here, rng) | _scaled_up(analysis, here, rng)
     if infinite.any():
-        return Findings(analysis, infinite)
+        return _running_off(analysis, infinite)
     analysis = _without_ridges(analysis, here, rng)
     if not climb:
         return Findings(analysis, infinite)
@@ -193,20 +236,18 @@ def check_boundaries(analysis: Analysis, here: Value, rng: Rng, climb: bool = Tr
     for step in solution.suspects[: 0 if directions.projected else _MAX_WALKS]:
         for multiple in (1.0, -1.0, 0.25, -0.25):
             there = here.marginal.value_at(analysis.theta_at(multiple * step), rng, 0.02)
-            if _is_higher(there, here, 5 * _HIGHER):
+            if is_higher(there, here, 5 * _HIGHER):
                 return Findings(analysis, infinite, _further(here, there, rng))
 
     # Near zero a scale's gradient vanishes whether or not zero is best, so look further out.
-    space, theta = analysis.marginal.joint.programs.space, analysis.marginal.theta
-    for j in np.flatnonzero(solution.boundary)[:_MAX_WALKS]:
-        direction = directions.basis[:, j]
-        slopes = abs(space.entries(theta + np.outer([1, -1], direction), direction)[1]).max(1)
-        # Inwards is where the param changes faster, unless it is huge and at its other end.
-        inwards = direction * (
-            1 if slopes[0] > slopes[1] or slopes[0] == 0 > theta @ direction else -1
-        )
-        best, falls = _walk(here, inwards, rng)
-        if not falls and _walk(here, -inwards, rng)[1]:
+    doubtful = solution.boundary | (
+        solution.singular & directions.bounded & (not solution.absorbed)
+    )
+    may_run_off = solution.boundary & scales_among(analysis.marginal, directions)
+    for j in np.flatnonzero(doubtful)[:_MAX_WALKS]:
+        direction = inwards(analysis.marginal, directions.basis[:, j])
+        best, falls = walk(here, direction, rng)
+        if may_run_off[j] and not falls and walk(here, -direction, rng)[1]:
             infinite[j] = True
         elif best is not here:
             return Findings(analysis, infinite, best, int(j))

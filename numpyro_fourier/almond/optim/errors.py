@@ -9,6 +9,9 @@ from numpyro_fourier.almond.backend import epsilon
 
 # Less information than this about a logarithm or logit leaves it free by a factor of e^2.
 _FLAT = 0.25
+# Without Monte Carlo error a weak maximum can be told from a boundary, unless it is within a
+# fortieth of a standard error of that.
+_FLAT_IF_COMPUTED = 0.0025
 # Towards a boundary, Newton's step in a logarithm stays above this while its gain vanishes.
 _OUTWARD = 0.35
 _ROUNDING = 45  # times epsilon: the least eigenvalue that a matrix of unit diagonal can show
@@ -34,6 +37,7 @@ class Solution(NamedTuple):
     nuisance_gain: float  # nats that the nuisance params have still to gain, beyond the noise
     nuisance_noise: float
     suspects: np.ndarray  # steps that may gain, where it curves upwards or slopes without curving
+    flat: np.ndarray  # rows of singular directions, each as long as its standard error at least is
 
 
 def _spectrum(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -54,6 +58,7 @@ def solve(
     scale: np.ndarray,
     bounded: np.ndarray,
     floor: float = 0.0,
+    computed: bool = False,
 ) -> Solution:
     """Invert estimates of the information. ``bounded`` has an entry for each reported coordinate.
 
@@ -78,14 +83,16 @@ def solve(
 
     own, slope = np.diag(profile.mean(0)) * unit**2, lifted.mean(0) * unit
     outward = np.where(abs(slope) < 1, abs(slope) / _OUTWARD, 0)
-    boundary = bounded & (own < np.maximum(_FLAT, outward))
+    noise = _error(profile.diagonal(axis1=1, axis2=2)) * unit**2
+    flat = np.minimum((_FLAT_IF_COMPUTED if computed else _FLAT) + 3 * noise, _FLAT)
+    boundary = bounded & (own < np.maximum(flat, outward))
     boundary &= np.diag(matrix.mean(0))[:count] * unit**2 < np.maximum(_FLAT, 3 * abs(slope))
     free = ~boundary
 
     def resolve(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         values, noise, vectors = _spectrum(samples[:, free][:, :, free])
         # Along a curved ridge, what is left of the gradient passes for curvature.
-        doubt = (bounded * (_FLAT + 2 * np.minimum(abs(slope), 1)) / unit**2)[free] @ vectors**2
+        doubt = (bounded * (flat + 2 * np.minimum(abs(slope), 1)) / unit**2)[free] @ vectors**2
         return (
             values,
             np.maximum(3 * noise + doubt + rounding, floor),
@@ -151,4 +158,5 @@ def solve(
         float(nuisance_gain),
         float(nuisance_noise),
         np.reshape(suspects, (len(suspects), len(scale))) / scale,
+        (lift @ vectors[:, ~firm] / np.sqrt(tolerance[~firm])).T / scale,
     )

@@ -13,7 +13,7 @@ from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import GOAL, Marginal, Value
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing
-from numpyro_fourier.almond.optim import smoothness, tolerances, verdict
+from numpyro_fourier.almond.optim import restarts, smoothness, tolerances, verdict
 from numpyro_fourier.almond.optim.analysis import Analysis, analyse, by_score_squares, directions_of
 from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.boundaries import Findings, check_boundaries
@@ -28,6 +28,7 @@ class Stop(Enum):
     SETTLED = "the estimates have settled"
     NO_NEARER = "the estimates are near, and further steps bring them no nearer"
     STALLED = "no step gains"
+    UNBOUNDED = "the likelihood has no maximum"
     OUT_OF_STEPS = "max_steps is reached"
 
 
@@ -145,7 +146,12 @@ class _Maximiser:
             here = approach.value  # which took all the work allowed, and would hardly repay more
         else:
             here = marginal.value(rng, GOAL * (3 if self.refit else 1))
-        found = check_boundaries(analysis, here, rng)
+        if approach.unbounded is None:
+            found = check_boundaries(analysis, here, rng)
+        else:
+            found = Findings(analysis, approach.unbounded, unbounded=approach.unbounded)
+        if going and approach.newton and not (found.higher or found.infinite.any()):
+            found = found._replace(higher=restarts.off_a_saddle(found.analysis, here, rng))
         if found.higher and approach.newton and approach.steps_left > 0 and going:
             higher = approach.record(found.higher.marginal)
             return (
@@ -170,6 +176,7 @@ def maximise(approach: Approach, goal: Goal, refit: bool = False) -> Maximum:
         marginal = search.analysis.marginal
         confirm = not refit and isinstance(marginal, Langevin)
         stop = stopping_reason(search, maximiser.settled(marginal), approach.steps_left, confirm)
+        stop = stop if approach.unbounded is None else Stop.UNBOUNDED
         if stop is None:
             search = maximiser.step(search)
         elif isinstance(found := maximiser.finish(search, stop), Maximum):

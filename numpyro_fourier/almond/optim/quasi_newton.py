@@ -132,7 +132,8 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
         there = here.at(here.theta + moves @ step, rng)
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
         share = _FAR_SHARE if gain > _FAR * (1 + len(step)) else _LEAST_SHARE
-        if gain > share * promised - rounding and np.isfinite(there.gradient).all():
+        least = share * promised - rounding + max(there.rounding - here.rounding, 0.0)
+        if gain > least and np.isfinite(there.gradient).all():
             break
         radius = float(length / 4)
         if promised < tolerances.NO_GAIN or trial == _TRIALS - 1:

@@ -8,7 +8,7 @@ from numpyro_fourier.almond.backend import epsilon, is_double
 from numpyro_fourier.almond.marginal.protocol import Marginal
 from numpyro_fourier.almond.model.params import Entries
 from numpyro_fourier.almond.optim.analysis import MAX_NUISANCE, Analysis
-from numpyro_fourier.almond.optim.boundaries import Findings
+from numpyro_fourier.almond.optim.boundaries import Findings, scales_among
 from numpyro_fourier.almond.optim.tolerances import CONFIRMED, CONVERGED, ROUGH_ERRORS
 from numpyro_fourier.almond.state.state import ALMONDState
 
@@ -73,18 +73,21 @@ def _beyond_float32(analysis: Analysis, rounding: float) -> bool:
 def runs_off(found: Findings, entries: Entries) -> str:
     if not found.infinite.any():
         return ""
-    analysis = found.analysis
-    counted = any(site.counted for site in analysis.marginal.joint.sites.samples)
+    if found.unbounded is not None:
+        return (
+            "The fit has not converged, because the likelihood is unbounded: it rises without "
+            f"limit as {entries.listed(found.unbounded)} goes to zero, since the model then fits "
+            "some rows exactly. Look for repeated or constant values, or hold it with fixed=."
+        )
     separation = (
         " That is separation: some rows' outcomes are predicted perfectly, as when a level has "
         "only zeros. Drop or merge those rows, or give the param a prior or a penalty."
     )
     ordinary = " Use the simpler model that is its limit, or hold it with fixed=."
-    separated = counted and not analysis.directions.bounded[found.infinite].all()
     return (
         f"The fit has not converged, because the estimate of {entries.listed(found.infinite)} is "
         "infinite: the likelihood does not fall however far it goes."
-    ) + (separation if separated else ordinary)
+    ) + (separation if found.separated else ordinary)
 
 
 def _unfinished(
@@ -155,15 +158,34 @@ def _noise_in_errors(analysis: Analysis, own_estimates: bool) -> float:
     return math.hypot(solution.mc_error, moved * (own_estimates and drawn))
 
 
+def _what_a_boundary_means(found: Findings, entries: Entries, boundary: np.ndarray) -> str:
+    analysis = found.analysis
+    constraints = analysis.marginal.joint.programs.space.constraints
+    matrices = np.array([constraints[name].event_dim == 2 for name in entries.sites])
+    in_matrix = entries.reads[matrices].any(0)
+    scales = scales_among(analysis.marginal, analysis.directions)
+    meanings = {
+        " A variance of zero means that the model without that effect fits as well.": scales
+        & ~in_matrix,
+        " The covariance matrix has lost rank, as at a correlation of 1 or -1, so fewer effects "
+        "fit as well.": in_matrix,
+        " The model without that inflation of zeros fits as well.": ~analysis.directions.bounded,
+    }
+    return "".join(text for text, applies in meanings.items() if (applies & boundary).any())
+
+
 def caveats(found: Findings, entries: Entries, own_estimates: bool = False) -> list[str]:
     """Why some errors are missing or rough, at params that were given or else estimated."""
-    solution, texts = found.analysis.solution, []
+    solution = found.analysis.solution
+    texts: list[str] = []
+    if found.unbounded is not None:
+        return []
     boundary, singular = (x & ~found.infinite for x in (solution.boundary, solution.singular))
     if boundary.any() and found.trapped is None:
         texts.append(
             f"At a boundary, and so without a standard error: {entries.listed(boundary)}. "
-            "The other errors take that as fixed. A variance of zero means that the model "
-            "without that effect fits as well."
+            "The other errors take that as fixed."
+            + _what_a_boundary_means(found, entries, boundary)
         )
     if singular.any() and not solution.absorbed and is_double():
         texts.append(

@@ -10,12 +10,14 @@ from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import choice
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import Marginal
-from numpyro_fourier.almond.marginal.terms import is_coupled
+from numpyro_fourier.almond.marginal.terms import independent_parts, is_coupled
 from numpyro_fourier.almond.mcmc import draws, positions
 from numpyro_fourier.almond.mcmc.chains import new_tuning
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.model import checks
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.description import describe
+from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim import verdict
 from numpyro_fourier.almond.optim.analysis import Analysis, analyse, check_size
@@ -32,6 +34,7 @@ from numpyro_fourier.almond.state.state import ALMONDState, ConvergenceWarning
 
 _PACKAGE = str(Path(__file__).parents[2])
 _NO_LABELS = Labels({}, {})
+_FEWEST_PARTS = 3  # with fewer, their scores cancel at the maximum and say nothing of the spread
 
 
 def warn(*messages: str | None) -> None:
@@ -92,9 +95,31 @@ def check_request(joint: Joint, state: ALMONDState, robust: bool, labels: Labels
             "Sandwich errors need independent units, and this model's latents are all coupled. "
             "Drop robust=True, and use fit.bootstrap or fit.profile_interval."
         )
+    if robust and (count := independent_parts(joint, state.theta, state.position)) < _FEWEST_PARTS:
+        raise ValueError(
+            f"Sandwich errors need many independent units, and this likelihood has {count}, as "
+            "when the data are one factor or one multivariate site. Give each unit a term of its "
+            "own, in a plate, or drop robust=True."
+        )
     if labels.coords or labels.dims:
         chains = Chains(joint, state.theta, state.position, new_tuning(joint.structure, 0))
         labels.check(datasets.variables(chains, None)[1])
+
+
+def check_estimates(chains: Chains) -> None:
+    z = chains.joint.packing.unpack(chains.position[:1])
+    checks.check_probabilities(Probe(chains.joint.programs, chains.theta), z)
+
+
+def warn_of_weights(chains: Chains) -> None:
+    observed = [site.name for site in chains.joint.sites.of_kind("observed") if site.scaled]
+    scales = checks.scales(Probe(chains.joint.programs, chains.theta)) if observed else {}
+    if weighted := [name for name in observed if (scales[name] != 1).any()]:
+        warnings.warn(
+            f"The exported log_likelihood of '{weighted[0]}' is multiplied by its weights, so "
+            "ArviZ's loo would leave out all of a row's copies at once. Repeat the rows for that.",
+            stacklevel=3,
+        )
 
 
 def covariance(analysis: Analysis, robust: bool) -> np.ndarray:
@@ -121,6 +146,7 @@ def standard_errors(marginal: Marginal, effort: float, rng: Rng) -> Params:
 
 def summary(chains: Chains, mixing: Mixing, state: ALMONDState, effort: float, rng: Rng) -> Summary:
     free = state.free if len(state.free) == len(chains.theta) else np.ones(len(chains.theta), bool)
+    check_estimates(chains)
     marginal, mixing = marginal_at(chains, mixing)
     analysis = analyse(marginal, free, rng, PRECISE._replace(effort=effort))
     here = marginal.value(rng)

@@ -54,28 +54,28 @@ def _data(fit: ALMONDFit) -> Params:
         return values.layout(fit._chains).data
 
 
-def _observations(fit: ALMONDFit) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers that a fit's likelihood is for, in order of size, and how often each counts."""
-    chains, programs, data = fit._chains, fit._programs, _data(fit)
+def _observations(fit: ALMONDFit) -> tuple[np.ndarray, np.ndarray, float]:
+    """The numbers that a fit's likelihood is for, in order of size, and how often each counts.
+
+    Last comes how many observations they make.
+    """
+    programs, found = fit._programs, [np.zeros((3, 0))]
     with backend.on_host(fit._double):
-        scales = checks.scales(Probe(programs, chains.theta))
-        terms = chains.joint.evaluate(chains.theta, chains.position[:1], terms=True).terms or {}
-    found = [np.zeros((2, 0))]
+        scales = checks.scales(Probe(programs, fit._chains.theta))
+        data, _, shares = values.layout(fit._chains)
     for site in programs.sites.of_kind("observed"):
+        x, share = data[site.name], shares[site.name]
         counts = np.broadcast_to(scales.get(site.name, 1.0), site.shape)
-        counts = (
-            counts * (terms[site.name][0] != 0)
-            if site.masked and not programs.sites.discrete
-            else counts
-        )
-        counts = counts.reshape(site.shape + (1,) * max(0, data[site.name].ndim - len(site.shape)))
-        found.append(np.array(np.broadcast_arrays(data[site.name], counts), float).reshape(2, -1))
+        counts = counts.reshape(site.shape + (1,) * max(0, x.ndim - len(site.shape)))
+        columns = np.broadcast_arrays(x, counts * (share > 0), counts * share)
+        found.append(np.array(columns, float).reshape(3, -1))
     if len(found) == 1:  # the data enter by factors alone, so the largest argument stands for them
         arrays = [np.ravel(x) for _, x in programs.call.named_arrays()]
-        found.append(np.array(np.broadcast_arrays(max(arrays, key=len, default=np.zeros(1)), 1.0)))
-    numbers, counts = np.hstack(found)
+        largest = max(arrays, key=len, default=np.zeros(1))
+        found.append(np.array(np.broadcast_arrays(largest, 1.0, 1.0)))
+    numbers, counts, sizes = np.hstack(found)
     distinct, places = np.unique(numbers[counts > 0].astype(np.float32), return_inverse=True)
-    return distinct, np.bincount(places, counts[counts > 0])
+    return distinct, np.bincount(places, counts[counts > 0]), float(sizes.sum())
 
 
 def _are_reordered_alike(*fits: ALMONDFit) -> bool:
@@ -139,7 +139,7 @@ def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:
             )
     for fit in fits.values():
         fit._warn_if_unfinished(what)
-    return float(expected[1].sum())
+    return expected[2]
 
 
 def _freedom(fit: ALMONDFit) -> float:

@@ -24,7 +24,7 @@ def flattened(params: Params) -> Params:
 
 def variables(chains: Chains, pointwise: np.ndarray | None) -> tuple[Params, dict]:
     """The observed data, and the shape and plates of all that an export can hold."""
-    (data, found), sites = values.layout(chains), chains.joint.sites
+    (data, found, _), sites = values.layout(chains), chains.joint.sites
     params = flattened(chains.joint.programs.space.params(chains.theta))
     found = {**found, **{name: (x.shape, {}) for name, x in params.items()}}
     if pointwise is not None:

@@ -14,7 +14,8 @@ from scipy import special
 from numpyro_fourier.almond import backend
 from numpyro_fourier.almond.marginal.protocol import Value
 from numpyro_fourier.almond.mcmc.draws import Rng
-from numpyro_fourier.almond.model.arguments import bind, whole
+from numpyro_fourier.almond.model.arguments import whole
+from numpyro_fourier.almond.model.binding import Binder
 from numpyro_fourier.almond.model.compilation import to_model
 from numpyro_fourier.almond.model.description import describe, initial
 from numpyro_fourier.almond.model.distributions import distribution
@@ -24,13 +25,20 @@ from numpyro_fourier.almond.optim import smoothness
 from numpyro_fourier.almond.optim.maximum import Maximum
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.results import assessment, datasets, densities, refits, sampling, values
-from numpyro_fourier.almond.results.estimates import entries_of, intervals, normal_quantile
+from numpyro_fourier.almond.results.estimates import (
+    entries_of,
+    intervals,
+    is_lost,
+    normal_quantile,
+    shaped_like,
+)
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.profile import profile_end
 from numpyro_fourier.almond.results.summary import summarise
 from numpyro_fourier.almond.shapes.posterior import ShapePosterior, shape_posterior
+from numpyro_fourier.almond.state import sharding
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ConvergenceWarning
-from numpyro_fourier.columns import as_numpy
+from numpyro_fourier.columns import as_numpy, first_row
 
 _EXPORTED_CHAINS = 4
 _SLOPE_STEP = 0.02  # standard errors, over which a derived quantity is as good as linear
@@ -82,6 +90,7 @@ class ALMONDFit:
         labels: Labels,
         quiet: bool = False,
     ) -> None:
+        assessment.check_estimates(maximum.chains)
         self._maximum, self._sampled = maximum, not robust
         self._here, self._analysis = maximum.here, maximum.findings.analysis
         self._chains, self._programs = maximum.chains, maximum.chains.joint.programs
@@ -102,23 +111,32 @@ class ALMONDFit:
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-    def _root(self) -> np.ndarray:
-        """Of the covariance, with a warning of any params that it leaves out."""
-        solution = self._analysis.solution
+    def _root(self, drawn: bool = True, singular: bool = True) -> np.ndarray:
+        """Of the covariance, with a warning of any params that it leaves out.
+
+        Without ``singular``, the caller finds out for itself what a singular information affects.
+        """
+        solution, covariance = self._analysis.solution, self._covariance
+        vague = self._analysis.vague & drawn & (not self._analysis.penalties)
         causes = {
-            "at a boundary, where only profile_interval applies": solution.boundary,
+            "at or near a boundary, where only profile_interval applies": solution.boundary | vague,
             "not identified, since the information is singular": solution.singular
-            & (not solution.absorbed),
+            & (singular and not solution.absorbed),
         }
         for cause, coordinates in causes.items():
             if coordinates.any():
-                warnings.warn(
+                assessment.warn(
                     f"The uncertainty in {self._entries.listed(coordinates)} is left out: that is "
-                    f"{cause}.",
-                    ConvergenceWarning,
-                    stacklevel=4,
+                    f"{cause}."
                 )
-        return sampling.root_of(self._covariance)
+        kept = np.pad(~vague, (0, len(covariance) - len(vague)), constant_values=True)
+        return sampling.root_of(covariance * np.outer(kept, kept))
+
+    @property
+    def _flat(self) -> np.ndarray:
+        """The directions that the data do not identify, in which a quantity must not change."""
+        solution = self._analysis.solution
+        return solution.flat[: None if solution.singular.any() and not solution.absorbed else 0]
 
     @functools.cached_property
     def _shape_posterior(self) -> ShapePosterior | None:
@@ -183,25 +201,36 @@ class ALMONDFit:
 
     @_follows_fit
     def derived(self, fn: Callable[[Params], Any], prob: float = 0.95) -> Derived:
-        """The estimate, standard error and interval of ``fn(params)``, a number or an array.
+        """The estimate, standard error and interval of ``fn(params)``.
 
+        It may return a number, an array, or a list, tuple or dict of those. A list or tuple of
+        values of one shape gives arrays, and any other container is kept.
         Those are by the delta method, or under a learned prior the sd and quantiles of draws.
         """
-        root, space, tail = self._root(), self._programs.space, special.ndtr(-normal_quantile(prob))
+        space, tail = self._programs.space, special.ndtr(-normal_quantile(prob))
+        root = self._root(drawn=False, singular=bool(self._analysis.penalties))
         traced = jax.jit(lambda params: jax.lax.map(fn, params))
+        layout: list[Any] = []
 
         def at(thetas: np.ndarray) -> np.ndarray:
+            """A row of numbers for each row of params."""
             rows = jax.tree.map(to_model, space.params(thetas))
             try:
                 found = traced(rows)
             except jax.errors.JAXTypeError:  # written in NumPy
-                found = [fn(jax.tree.map(lambda x, k=k: x[k], rows)) for k in range(len(thetas))]
-            return np.asarray(found, float)
+                each = [fn(jax.tree.map(lambda x, k=k: x[k], rows)) for k in range(len(thetas))]
+                found = jax.tree.map(lambda *x: np.array(x), *each)
+            layout[:] = [found]
+            leaves = jax.tree.leaves(found)
+            return np.hstack([np.asarray(x, float).reshape(len(thetas), -1) for x in leaves])
+
+        def result(*columns: np.ndarray) -> Derived:
+            return Derived(*(shaped_like(x, layout[0]) for x in columns))
 
         if shapes := self._shapes():
             found = at(np.vstack([self._chains.theta, shapes.thetas(shapes.settled().steps)]))
             ends = np.quantile(found[1:], [tail, 1 - tail], axis=0)
-            return Derived(found[0], found[1:].std(0), *ends)
+            return result(found[0], found[1:].std(0), *ends)
 
         def evaluate(steps: np.ndarray) -> np.ndarray:
             return at(self._theta_at(steps))
@@ -209,16 +238,29 @@ class ALMONDFit:
         # Every call has one number of rows, so that `fn` compiles once.
         steps = _SLOPE_STEP * np.concatenate([np.zeros((1, len(root))), root.T, -root.T])
         found = evaluate(steps)
-        shape, found = found.shape[1:], found.reshape(len(steps), -1)
         slopes = np.subtract(*np.split(found[1:], 2)).T / (2 * _SLOPE_STEP)
 
         def along(x: np.ndarray) -> np.ndarray:
             padded = np.resize(x @ root.T, (-(-len(x) // len(steps)), *steps.shape))
-            return np.concatenate([*map(evaluate, padded)])[: len(x)].reshape(len(x), -1)
+            return np.concatenate([*map(evaluate, padded)])[: len(x)]
 
         ends = intervals(along, found[0], slopes, np.eye(len(root)), prob)
-        return Derived(
-            *(x.reshape(shape)[()] for x in (found[0], np.linalg.norm(slopes, axis=1), *ends.T))
+        columns = np.array([found[0], np.linalg.norm(slopes, axis=1), *ends.T])
+        if len(flat := self._flat):
+            short = _SLOPE_STEP / np.linalg.norm(flat * self._analysis.information.scale, axis=1)
+            above, below = (evaluate(x * short[:, None] * flat) for x in (1, -1))
+            if (lost := is_lost((above - below) / (2 * short[:, None]), slopes.T)).any():
+                columns[:, lost] = np.nan
+                self._warn_not_estimable(
+                    "The function" + f" at {first_row(lost)}" * (lost.size > 1), "It is NaN there."
+                )
+        return result(*columns)
+
+    def _warn_not_estimable(self, subject: str, consequence: str) -> None:
+        assessment.warn(
+            f"{subject} is not estimable: it depends on "
+            f"{self._entries.listed(self._analysis.solution.singular)} in a way that the data do "
+            f"not identify, as for an empty cell of a design. {consequence}"
         )
 
     @_follows_fit
@@ -263,13 +305,13 @@ class ALMONDFit:
         return sampling.carrier(self._analysis, self._chains, rng)
 
     def _collect(
-        self, rng_key: Any, chains: int, count: int, uncertain: bool, everything: bool
+        self, rng_key: Any, chains: int, count: int, root: np.ndarray | None, everything: bool
     ) -> dict:
-        """Groups of draws by chain and draw, with the params in the posterior."""
+        """Groups of draws by chain and draw, with the params drawn too unless ``root`` is None."""
         rng, start = backend.generator(rng_key), self._chains.copies(chains)
         source = sampling.conditional(start, rng)
-        if uncertain:
-            root, basis, shapes = self._root(), self._analysis.directions.basis, self._shapes()
+        if root is not None:
+            basis, shapes = self._analysis.directions.basis, self._shapes()
             if shapes:
                 source = sampling.by_shapes(shapes, start, count, rng)
             else:
@@ -281,10 +323,12 @@ class ALMONDFit:
             warnings.warn(mixing.complaint, ConvergenceWarning, stacklevel=4)
         return {**groups, "theta": theta}
 
-    def _draws(self, rng_key: Any, num_samples: int, uncertain: bool) -> tuple[np.ndarray, Params]:
+    def _draws(
+        self, rng_key: Any, num_samples: int, root: np.ndarray | None
+    ) -> tuple[np.ndarray, Params]:
         count = whole(num_samples, "num_samples")
         chains = min(count, max(len(self._chains.position), self._programs.width))
-        found = self._collect(rng_key, chains, math.ceil(count / chains), uncertain, False)
+        found = self._collect(rng_key, chains, math.ceil(count / chains), root, False)
 
         def merged(x: np.ndarray) -> np.ndarray:
             return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
@@ -300,7 +344,9 @@ class ALMONDFit:
         Each draw takes its params as :meth:`sample_params` does, and its latents from their
         posterior given those. With ``param_uncertainty=False`` the params stay at the estimates.
         """
-        theta, sites = self._draws(rng_key, num_samples, param_uncertainty)
+        theta, sites = self._draws(
+            rng_key, num_samples, self._root() if param_uncertainty else None
+        )
         return {**self._programs.space.params(theta), **sites}
 
     @_follows_fit
@@ -328,7 +374,14 @@ class ALMONDFit:
             raise ValueError(
                 f"`redraw` has '{unknown[0]}', which is not one of the latents {sorted(latents)}."
             )
-        call = bind(old.call.model, args, kwargs, functools.partial(describe, fitting=False))
+        if flat := [name for name in redraw if latents[name].improper]:
+            raise ValueError(
+                f"'{flat[0]}' has a prior that is flat or cannot be sampled, so it cannot be drawn "
+                "afresh. Leave it out of `redraw`, or give it a proper prior."
+            )
+        model = old.call.model
+        binder = Binder(model.source, model.static_kwargs, sharding.automatic, fitting=False)
+        call = model.cache.setdefault("predictions", binder).bind(args, kwargs)
         sites, observed = (
             describe(call, fitting=False),
             [s.name for s in old.sites.of_kind("observed")],
@@ -345,9 +398,19 @@ class ALMONDFit:
             s._replace(kind="observed") if s.name in observed else s for s in sites.samples
         )
         programs = Programs.of(call, replace(sites, samples=samples), old.space)
-        theta, draws = self._draws(rng_key, num_samples, True)
+        # What a scale does to a prediction is hidden in the draws of the latents.
+        solution, (basis, bounded, _) = self._analysis.solution, self._analysis.directions
+        by_row = len(self._flat) > 0 and not (solution.singular & bounded).any()
+        root = self._root(singular=not by_row)
+        theta, draws = self._draws(rng_key, num_samples, root)
         given = {site.name: draws[site.name] for site in kept}
         values.check_indices(programs, theta, given)
+        if by_row:
+            directions = np.vstack([self._flat, root.T]) @ basis.T
+            for name, x in values.slopes(programs, self._chains.theta, given, directions).items():
+                if (lost := is_lost(*np.split(x, [len(self._flat)]))).any():
+                    subject = f"The prediction of '{name}' at {first_row(lost)}"
+                    self._warn_not_estimable(subject, "Its draws there are arbitrary.")
         return values.simulate(programs, theta, given, backend.generator(rng_key).spawn(1)[0])
 
     @_follows_fit
@@ -385,7 +448,8 @@ class ALMONDFit:
         programs = self._programs
         if not backend.is_double():
             programs = jax.tree.map(lambda x: to_model(np.asarray(x)), programs)
-        return distribution(programs, self.params if params is None else params, site)
+        with backend.turn:
+            return distribution(programs, self.params if params is None else params, site)
 
     @_follows_fit
     def band(self, site: str, grid: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
@@ -412,7 +476,10 @@ class ALMONDFit:
         four chains, of ``num_samples`` draws each. ``rng_key=None`` is a fixed key.
         """
         key = np.zeros(2, np.uint32) if rng_key is None else rng_key
-        groups = self._collect(key, _EXPORTED_CHAINS, whole(num_samples, "num_samples"), True, True)
+        groups = self._collect(
+            key, _EXPORTED_CHAINS, whole(num_samples, "num_samples"), self._root(), True
+        )
+        assessment.warn_of_weights(self._chains)
         groups["posterior"] |= datasets.flattened(self._programs.space.params(groups.pop("theta")))
         pointwise = self._here.likelihood.pointwise
         groups["observed_data"], known = datasets.variables(self._chains, pointwise)

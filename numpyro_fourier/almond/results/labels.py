@@ -37,6 +37,16 @@ class Labels(NamedTuple):
 
     def check(self, variables: Mapping[str, tuple[tuple[int, ...], Mapping[int, str]]]) -> None:
         """Refuse a key that labels nothing. Each variable comes with its shape and its plates."""
+        sizes: dict[str, tuple[str, int]] = {}
+        named = {axis for given in self.dims.values() for axis in given}
+        for name, (shape, plates) in variables.items():
+            for axis, size in zip(self.axes(name, shape, plates), shape, strict=True):
+                other, expected = sizes.setdefault(axis, (name, size))
+                if axis in named and size != expected:
+                    raise ValueError(
+                        f"`dims` has '{axis}' for an axis of size {expected} in '{other}', and for "
+                        f"one of size {size} in '{name}'. Give them different names."
+                    )
         axes = {x for name, found in variables.items() for x in self.axes(name, *found)}
         axes |= {plate for _, plates in variables.values() for plate in plates.values()}
         for argument, given, known in (

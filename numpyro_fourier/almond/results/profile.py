@@ -10,7 +10,7 @@ from numpyro_fourier.almond.marginal.protocol import Marginal, Value
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim import quasi_newton
 from numpyro_fourier.almond.optim.analysis import Analysis, analyse, directions_of
-from numpyro_fourier.almond.optim.boundaries import has_run_off
+from numpyro_fourier.almond.optim.boundaries import has_run_off, inwards, walk
 from numpyro_fourier.almond.optim.newton_steps import newton_step
 from numpyro_fourier.almond.optim.tolerances import ROUGH
 from numpyro_fourier.almond.state.state import ConvergenceWarning
@@ -23,9 +23,15 @@ _STRIDE = 1.5  # in a logarithm or logit
 
 
 def _best_at(
-    marginal: Marginal, free: np.ndarray, top: Value, rng: Rng
+    marginal: Marginal, free: np.ndarray, edges: np.ndarray, top: Value, rng: Rng
 ) -> tuple[float, Marginal, np.ndarray]:
-    """The root of the deviance with the ``free`` params at their best, and where those are."""
+    """The root of the deviance with the ``free`` params at their best, and where those are.
+
+    ``edges`` are the directions of any that were near a boundary, which no gradient leads out of.
+    """
+    for direction in edges:
+        here = marginal.value(rng, _GOAL)
+        marginal = walk(here, inwards(marginal, direction), rng)[0].marginal
     if isinstance(marginal, Computed):
         for state in quasi_newton.climb(marginal, directions_of(marginal, free, rng), rng):
             marginal = state.marginal
@@ -49,9 +55,12 @@ def profile_end(
     (basis, bounded, _), covariance = analysis.directions, analysis.solution.covariance
     direction, theta, marginal = sign * basis[:, j], top.marginal.theta, top.marginal
     free = basis.any(1) & (direction == 0)
+    near = (analysis.solution.boundary | analysis.vague) & bounded & (np.arange(len(bounded)) != j)
+    edges = basis.T[: len(bounded)][near]
     error = math.sqrt(covariance[j, j]) or 1 / analysis.information.scale[j]
     # The others follow as the covariance says, and later as they have been seen to.
     tangent = sign * basis @ covariance[j] / error**2 if covariance[j, j] else direction
+    tangent = tangent - tangent @ edges.T @ edges
     close = _CLOSE / (4 if isinstance(marginal, Computed) else 1)
     longest = _STRIDE if bounded[j] else np.inf
     last, distance, inside, outside = (0.0, 0.0, theta), min(level * error, longest), 0.0, np.inf
@@ -59,7 +68,7 @@ def profile_end(
         at = last[2] + (distance - last[0]) * tangent
         root, best = np.inf, at
         if np.isfinite(marginal.joint.evaluate(at, marginal.position).total).any():
-            root, later, best = _best_at(marginal.at(at, rng), free, top, rng)
+            root, later, best = _best_at(marginal.at(at, rng), free, edges, top, rng)
             marginal = later if root < np.inf else marginal
         inside, outside = (distance, outside) if root < level else (inside, distance)
         slope = (root - last[1]) / (distance - last[0])

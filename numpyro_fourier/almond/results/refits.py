@@ -39,6 +39,12 @@ def simulations(chains: Chains, count: int, rng: Rng, shown: bool) -> Iterator[P
     """Data sets for the observed sites, with every latent drawn from its prior."""
     programs, sites = chains.joint.programs, chains.joint.sites
     terms = chains.joint.evaluate(chains.theta, chains.position[:1], terms=True).terms or {}
+    if censored := [site.name for site in sites.samples if site.censored]:
+        raise ValueError(
+            f"Data cannot be simulated from this model, because site '{censored[0]}' is censored, "
+            "and the model does not say how censoring comes about. Use profile_interval, or "
+            "resample whole units and fit again."
+        )
     with tqdm(total=count, disable=not shown, desc="replicates") as bar:
         for _ in range(count):
             found = values.simulate(programs, chains.theta[None], {}, rng)

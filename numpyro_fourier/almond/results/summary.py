@@ -9,8 +9,10 @@ import numpy as np
 from numpyro_fourier.almond.optim import verdict
 from numpyro_fourier.almond.optim.boundaries import Findings
 from numpyro_fourier.almond.optim.maximum import Maximum, Stop
-from numpyro_fourier.almond.results.estimates import Entries, intervals
+from numpyro_fourier.almond.results.estimates import Entries, intervals, normal_quantile
 from numpyro_fourier.almond.state.state import ALMONDState
+
+_CONSTANT = "constant"  # an entry that its constraint fixes, which the table leaves out
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,6 +63,7 @@ class Summary:
     _flags: list[str]
     integration: str = "langevin"
     integrated_out: tuple[str, ...] = ()
+    _median_rhat: float = math.nan  # from so few draws, the largest is mostly chance
 
     @property
     def _method(self) -> str:
@@ -79,7 +82,7 @@ class Summary:
         columns = (self.names, self.estimates, self.standard_errors, self.intervals, self._flags)
         for name, estimate, error, (low, high), flag in zip(*columns, strict=True):
             rest = f"{flag:>12}" if flag else f"{error:>12.4g}{low:>12.5g}{high:>12.5g}"
-            lines.append(f"{name:<{width}}{estimate:>12.5g}{rest}")
+            lines += [f"{name:<{width}}{estimate:>12.5g}{rest}"] * (flag != _CONSTANT)
         kind = "restricted " * bool(self.integrated_out)
         lines += ["", f"{kind}log-likelihood {self.log_likelihood:.2f} ({self._method})"]
         if self.aic is not None:
@@ -87,7 +90,7 @@ class Summary:
         if self.integration == "langevin":
             lines.append(
                 f"acceptance rate {self.acceptance_rate:.2f} "
-                f"(least {self.min_acceptance_rate:.2f}), largest R-hat {self.rhat:.3f}"
+                f"(least {self.min_acceptance_rate:.2f}), median R-hat {self._median_rhat:.2f}"
             )
         return "\n".join(
             [*lines, f"converged: {'yes' if self.converged else 'NO'}", *self.messages]
@@ -104,7 +107,10 @@ def entry_covariance(
         entries.values
     )
     causes = {
+        _CONSTANT: ~entries.reads.any(1)
+        & np.isin(entries.sites, entries.sites[entries.reads.any(1)]),
         "fixed": ~entries.reads.any(1),
+        "unbounded": np.full(len(drawn), found.unbounded is not None),
         "infinite": entries.reads[:, found.infinite].any(1),
         "boundary": drawn | ~entries.reads[:, ~solution.boundary].any(1),
         "singular": entries.reads[:, solution.singular].any(1),
@@ -132,7 +138,11 @@ def summarise(
         return programs.space.entries(theta)[0][:, entries.places]
 
     block = covariance[: len(bounded), : len(bounded)]
-    ends = intervals(values, entries.values, entries.jacobian, block, 0.95)
+    ends = intervals(values, entries.values, entries.jacobian, block, 0.95, constrained=True)
+    # On the log scale, a variance that is weakly known would reach to absurd sizes.
+    reach = normal_quantile(0.95) * np.sqrt(matrix.diagonal())
+    nearer = np.clip(ends, (entries.values - reach)[:, None], (entries.values + reach)[:, None])
+    ends = np.where(entries.reads[:, analysis.vague].any(1)[:, None], nearer, ends)
     freedom = float(analysis.solution.rank)
     if analysis.penalties:
         # In each direction, the penalty's share of the information takes that much of a degree.
@@ -164,5 +174,6 @@ def summarise(
         faults + caveats + verdict.notes(found, entries),
         flags.tolist(),
         here.marginal.integration,
+        _median_rhat=mixing.median,
     )
     return summary, faults + caveats

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax.experimental import checkify
 from numpyro import handlers
 
@@ -16,10 +17,12 @@ from numpyro_fourier.almond.backend import as_key, words
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng, Watch
 from numpyro_fourier.almond.model import checks
-from numpyro_fourier.almond.model.compilation import to_model
+from numpyro_fourier.almond.model.compilation import jitted, to_model
 from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.model.reader import (
     RECORD,
+    is_shown,
+    layers,
     plate_axes,
     scaled,
     site_distribution,
@@ -29,6 +32,12 @@ from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.results.sampling import Draw
 
 _AT_ONCE = 2**21  # numbers
+_COMPOSITIONS = (
+    dist.MultinomialProbs,
+    dist.MultinomialLogits,
+    dist.DirichletMultinomial,
+    dist.Dirichlet,
+)
 
 
 def _trace(programs: Programs, theta: jax.Array, z: Params, seed: Any) -> dict[str, Any]:
@@ -102,6 +111,27 @@ def simulate(programs: Programs, theta: np.ndarray, given: Params, rng: Rng) -> 
     )
 
 
+def _slopes(programs: Programs, theta: jax.Array, given: Params, directions: jax.Array) -> Params:
+    drawn = jax.tree.map(
+        lambda x: x[0], _simulation(programs, theta[None], given, jnp.asarray(programs.seed)[None])
+    )
+    data = {name: x[0] for name, x in given.items()} | drawn
+
+    def terms(theta: jax.Array) -> Params:
+        reader = programs.reader(programs.space.unravel(theta), {}, given=data)
+        trace = handlers.trace(reader).get_trace()
+        sites = (trace[site.name] for site in programs.sites.samples if site.name in drawn)
+        return {x["name"]: site_distribution(x).log_prob(x["value"]) for x in sites}
+
+    return jax.vmap(lambda x: jax.jvp(terms, (theta,), (x,))[1])(directions)
+
+
+def slopes(programs: Programs, theta: np.ndarray, given: Params, directions: np.ndarray) -> Params:
+    """Of the log density of each simulated value, along rows of ``directions`` in the params."""
+    inputs = jax.tree.map(to_model, (theta, {n: x[:1] for n, x in given.items()}, directions))
+    return jax.device_get(jitted(programs.call.model.cache, _slopes)(programs, *inputs))
+
+
 def check_indices(programs: Programs, theta: np.ndarray, given: Params) -> None:
     """Refuse to predict for a group that the latents do not have."""
     theta, given = jax.tree.map(lambda x: to_model(x[: programs.width]), (theta, given))
@@ -122,26 +152,34 @@ class Layout(NamedTuple):
 
     data: Params
     variables: dict[str, tuple[tuple[int, ...], dict[int, str]]]
+    shares: Params  # how much of an observation each number of the data is: 0 if it is masked
 
 
-def _data(programs: Programs, theta: jax.Array, z: Params) -> Params:
+def _shares(site: dict[str, Any]) -> jax.Array:
+    fn = site_distribution(site)
+    shown = is_shown(fn).reshape(fn.batch_shape + (1,) * fn.event_dim)
+    # The counts or shares of several categories are one observation.
+    whole = [x.event_shape[-1] for x in layers(fn) if isinstance(x, _COMPOSITIONS)]
+    return shown / (whole[0] if whole else 1.0)
+
+
+def _data(programs: Programs, theta: jax.Array, z: Params) -> tuple[Params, Params]:
     trace = _trace(programs, theta[0], {name: x[0] for name, x in z.items()}, programs.seed)
     sites = {
         n: s for n, s in trace.items() if s["type"] != "plate" and hasattr(s["value"], "shape")
     }
     found = {name: (site["value"].shape, plate_axes(site)) for name, site in sites.items()}
     programs.call.model.cache["variables", programs.sites] = found
-    return {
-        s.name: jnp.asarray(trace[s.name]["value"])[None]
-        for s in programs.sites.of_kind("observed")
-    }
+    observed = [trace[site.name] for site in programs.sites.of_kind("observed")]
+    data = {site["name"]: jnp.asarray(site["value"])[None] for site in observed}
+    return data, {site["name"]: _shares(site)[None] for site in observed}
 
 
 def layout(chains: Chains) -> Layout:
     programs, z = chains.joint.programs, chains.joint.packing.unpack(chains.position[:1])
-    data = programs.run(_data, chains.theta[None], z, width=1)
+    data, shares = jax.tree.map(lambda x: x[0], programs.run(_data, chains.theta[None], z, width=1))
     variables = programs.call.model.cache["variables", programs.sites]
-    return Layout({name: x[0] for name, x in data.items()}, variables)
+    return Layout(data, variables, shares)
 
 
 def _latents(joint: Joint, posterior: Params) -> Params:

@@ -1,0 +1,80 @@
+"""Points of a computed likelihood from which its gradient leads nowhere, and ways out of them."""
+
+import numpy as np
+
+from numpyro_fourier.almond.backend import epsilon
+from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.protocol import Directions, Value
+from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.optim import quasi_newton, tolerances
+from numpyro_fourier.almond.optim.analysis import Analysis
+from numpyro_fourier.almond.optim.boundaries import is_higher, scales_among, walk
+
+_NO_SLOPE = 1e-3  # nats for a factor of e in a scale. In the data's units each row gives about 1
+_STEEP = 1e6  # likewise for each row, as when residuals are a thousand times the scale
+_MOST_WALKS = 8
+_ASIDE = 3.0  # complete-data standard errors, at which terms of fourth order have a gradient
+# Each row that is fitted exactly gains a nat as its scale falls by e, or half for a variance.
+_EXACT_SLOPE = 0.45
+_TINY = 1e-8  # of the largest param: a scale that is worth looking into
+_VANISHED = 1e-60  # whose square and reciprocal are still far from overflow
+
+
+def in_the_datas_units(marginal: Computed, directions: Directions, rng: Rng) -> Computed:
+    """Beside data in large units a scale of 1 has an enormous gradient, or as good as none.
+
+    The first kind goes first, since rounding hides all else while it lasts.
+    """
+    basis, huge = directions.basis[:, : directions.reported], _STEEP * marginal.joint.size
+    for low, high in ((huge, np.inf), (-_NO_SLOPE, _NO_SLOPE)):
+        slopes = marginal.gradient @ basis
+        if (small := directions.bounded & (low < slopes) & (slopes < high)).any():
+            small &= scales_among(marginal, directions)
+        for j in [j for j in np.argsort(-slopes) if small[j]][:_MOST_WALKS]:
+            found = walk(marginal.value(rng, 1.0), basis[:, j], rng)[0].marginal
+            assert isinstance(found, Computed)
+            marginal = found
+    return marginal
+
+
+def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
+    """A higher point, from beside a singular one such as a mixture of equal components.
+
+    The way up from there is curved, and is level to second order, so that only a climb finds it.
+    """
+    solution, directions, marginal = analysis.solution, analysis.directions, here.marginal
+    plain = directions.reported == directions.basis.shape[1]
+    if not (isinstance(marginal, Computed) and plain and solution.flat.size):
+        return None
+    axes = (
+        solution.flat / np.linalg.norm(solution.flat * analysis.information.scale, axis=1)[:, None]
+    )
+    mixed = np.random.default_rng(0).uniform(0.5, 1.0, len(axes))
+    step = _ASIDE * mixed @ axes / np.linalg.norm(mixed)
+    step /= max(1.0, abs(step[directions.bounded]).max(initial=0.0))
+    start = marginal.at(analysis.theta_at(step), rng)
+    if start.objective == -np.inf:
+        return None
+    for state in quasi_newton.climb(start, directions, rng):
+        start = state.marginal
+    there = start.value(rng)
+    return there if is_higher(there, here, tolerances.SAFE_GAIN) else None
+
+
+def collapsed(marginal: Computed, directions: Directions) -> np.ndarray | None:
+    """Scales that still gain by shrinking, where rounding is all that is left of the residuals."""
+    joint, theta, basis = marginal.joint, marginal.theta, directions.basis[:, : directions.reported]
+    falling = directions.bounded & (marginal.gradient @ basis < -_EXACT_SLOPE) & (theta @ basis < 0)
+    if not falling.any():
+        return None
+    largest = abs(joint.programs.space.entries(theta[None])[0]).max(initial=1.0)
+    sizes = np.exp(np.where(falling, theta @ basis, np.inf))
+    if not (tiny := sizes < _TINY * largest).any():
+        return None
+    # Within a few more steps, rounding would put a false maximum in the way.
+    z, nudge = marginal.position[:1], 1 + epsilon() ** 0.7
+    still, moved = joint.evaluate(
+        np.array([theta, theta * nudge]), np.concatenate([z, z * nudge])
+    ).total
+    exact = abs(moved - still) > 1 or sizes.min() < _VANISHED
+    return tiny if exact and (tiny := tiny & scales_among(marginal, directions)).any() else None
