@@ -10,7 +10,7 @@ import numpy as np
 
 import numpyro_fourier as nf
 from problems import kinds
-from problems.judging import judge
+from problems.judging import TOLERANCE, judge
 
 OUTCOMES = (
     "not converged",
@@ -21,7 +21,6 @@ OUTCOMES = (
     "wrong degrees of freedom",
     "exception",
 )
-TOLERANCE = 0.03  # of a standard error
 
 
 def study(name, seeds):

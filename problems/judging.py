@@ -11,6 +11,7 @@ from scipy import optimize
 from problems import kinds
 
 FALSE_BEYOND = 0.045  # nats short, which is 0.3 standard errors
+TOLERANCE = 0.03  # of a standard error
 _AT_THE_END = 0.005  # nats that may be lost by putting a param at the end of its range
 _INSIDE = 1e-7  # by which the search keeps within a range, in typical sizes
 

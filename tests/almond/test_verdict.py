@@ -1,7 +1,6 @@
 """Fits that are hard to judge: "converged" must be true, and what is wrong must have its name."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from problems import random_mixed
 from problems.exact import integrate, maximise
 from problems.mixed import positive
 from problems.random_mixed import FALSE_BEYOND, Data
+from tests.almond.judged import check_right, says, warned
 from tests.almond.models import KEY
 
 
@@ -23,13 +23,6 @@ from tests.almond.models import KEY
 def almond_for(family):
     """One object for each family, so that data of one shape share what is compiled."""
     return nf.ALMOND(random_mixed.model(family))
-
-
-def warned(call, *args, **kwargs):
-    """A call's result, and the text of its convergence warnings."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        result = call(*args, **kwargs)
-    return result, [str(w.message) for w in caught if issubclass(w.category, nf.ConvergenceWarning)]
 
 
 def by_fit(almond, *args, **options):
@@ -55,20 +48,6 @@ slow = pytest.mark.slow
 EVERY_WAY = pytest.mark.parametrize(
     "method", [by_fit, pytest.param(by_chains, id="by_chains"), pytest.param(by_run, marks=slow)]
 )
-
-
-def says(summary, *words):
-    return any(all(word in message for word in words) for message in summary.messages)
-
-
-def check_right(params, summary, exact):
-    assert summary.converged and not summary.messages, summary.messages
-    assert exact.misses(params).max() < 0.1
-    errors = np.hstack([exact.errors[name] for name in sorted(exact.errors)])
-    np.testing.assert_allclose(summary.standard_errors, errors, rtol=0.05)
-    # The floor is for the estimates' own distance from the maximum.
-    gap = abs(summary.log_likelihood - exact.log_likelihood)
-    assert gap < min(0.1, 4 * summary.log_likelihood_mcse + 0.02)
 
 
 @pytest.mark.long
