@@ -19,7 +19,7 @@ from numpyro_fourier.almond.mcmc import schedules
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, Kernel
 from numpyro_fourier.almond.model import flat_priors, saturation
-from numpyro_fourier.almond.model.arguments import Call, whole
+from numpyro_fourier.almond.model.arguments import Call, live, whole
 from numpyro_fourier.almond.model.binding import Binder
 from numpyro_fourier.almond.model.compilation import jitted
 from numpyro_fourier.almond.model.description import describe
@@ -108,7 +108,12 @@ class ALMOND:
             except TypeError:  # as when a scan's carry is float32; any other cause is raised below
                 double = False
         with backend.on_host(double):
-            yield call or self._bind(args, kwargs)
+            call = call or self._bind(args, kwargs)
+            token = live.set(call.model)
+            try:
+                yield call
+            finally:
+                live.reset(token)
 
     def _start(
         self, rng: Rng, spread: Call, init_params: Params | None, fixed: Params | None = None

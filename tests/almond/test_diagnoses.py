@@ -122,9 +122,10 @@ def test_two_binary_items_cannot_identify_four_params():
             u = numpyro.sample("u", dist.Normal())
             numpyro.sample("y", dist.Bernoulli(logits=u[:, None] * a + b).to_event(1), obs=y)
 
-    counts, almond = np.array([130, 70, 50, 150]), nf.ALMOND(model)
-    y = np.repeat([[0, 0], [0, 1], [1, 0], [1, 1]], counts, 0)
-    for key in jax.random.split(KEY, 8):
+    tables = np.array([[130, 70, 50, 150], [200, 40, 60, 100], [120, 80, 70, 130]])
+    almond = nf.ALMOND(model)
+    for key, counts in zip(jax.random.split(KEY, 9), np.tile(tables, (3, 1)), strict=True):
+        y = np.repeat([[0, 0], [0, 1], [1, 0], [1, 1]], counts, 0)
         summary = fitted(almond, y, key=key).summary
         assert says(summary, "singular") and summary.degrees_of_freedom == 3
         assert summary.log_likelihood == pytest.approx(counts @ np.log(counts / 400), abs=0.01)

@@ -25,7 +25,7 @@ TERMS, HERDS = ["intercept", "period 2", "period 3", "period 4"], list("ABCDEFGH
 
 
 class Counted:
-    """A model that counts its calls. Compiled code makes none."""
+    """A model that counts its calls for programs. The copy that shows any change counts apart."""
 
     def __init__(self, model):
         self.calls = 0
@@ -122,7 +122,7 @@ def test_a_first_fit_traces_the_model_a_few_times(first):
     assert 0 < first[1] <= 6
 
 
-def test_a_second_fit_traces_nothing_and_leaves_the_first_alone(counted, cbpp):
+def test_a_second_fit_compiles_nothing_and_leaves_the_first_alone(counted, cbpp):
     x, herd, trials, y = CBPP.args
     # Counting the healthy in place of the sick turns the coefficients' signs.
     healthy, calls = counted.fit(x, herd, trials, trials - y)

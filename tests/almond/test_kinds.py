@@ -7,12 +7,15 @@ from problems import kinds
 from problems.judging import TOLERANCE, judge
 from tests.almond.judged import fitted
 
+# Scales that start far from the data's units, beside one another, and a very weak maximum.
+HARD = [93, 117, 252, 260, 326, 378, 450, 518]
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(len(kinds.KINDS)), ids=list(kinds.KINDS))
+@pytest.mark.parametrize("seed", [*range(len(kinds.KINDS)), *HARD])
 def test_the_verdict_and_the_errors_are_right(seed):
     name, args, _ = kinds.draw(seed)
     fit = fitted(kinds.KINDS[name].model, *args, key=jax.random.key(seed))
     faults, misses, _ = judge(seed, fit.summary)
-    assert not faults, fit.summary.messages
+    assert not faults, (name, fit.summary.messages)
     assert misses.max() < TOLERANCE

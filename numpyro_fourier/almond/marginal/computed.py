@@ -74,6 +74,10 @@ class Computed(Marginal):
         """What ill-conditioning adds to the objective's rounding error."""
         return 0.0
 
+    def error(self) -> float:
+        """The objective's error in nats, which may take further evaluations to find."""
+        return self.rounding
+
     def nearby(self, theta: np.ndarray) -> Self:
         """At params so near that nothing need adapt to them."""
         return replace(self, theta=theta)

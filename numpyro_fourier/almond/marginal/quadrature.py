@@ -171,7 +171,7 @@ class Quadrature(Computed):
             placement = placement.moved(mean, covariance)
         return replace(self, placement=placement, level=self.level + 1).placed()
 
-    def _error(self) -> float:
+    def error(self) -> float:
         """Of the finer rule's log-likelihood. The units' errors may cancel by chance."""
         change = self.weights * (self.finer.integrals - self.integrals)
         found = max(abs(change.sum()), np.linalg.norm(change)) / self.overstatement
@@ -181,11 +181,11 @@ class Quadrature(Computed):
         if self.objective == -math.inf:
             return Value(self, IMPOSSIBLE, 0.0, None)
         found = self
-        while found._error() > goal and found._is_cheap(found.level + 2):
+        while found.error() > goal and found._is_cheap(found.level + 2):
             found = found.finer
-        if found._error() == math.inf:
+        if found.error() == math.inf:
             return Value(self, IMPOSSIBLE, 0.0, None)
-        return terms.total(self, found.finer.integrals, found._error(), None)
+        return terms.total(self, found.finer.integrals, found.error(), None)
 
     def _is_cheap(self, level: int) -> bool:
         return self.affords(level) and self.size(level) * self.joint.cost <= CHEAP
@@ -197,7 +197,7 @@ class Quadrature(Computed):
             return self._widened()  # no climb can be trusted to find what lies beyond a jump
         more, rounding = self.level + 2, 16 * epsilon() * abs(self.weights * self.integrals).sum()
         nats, shift = self.accuracies[1 - self._is_cheap(more - 1) if self.affords(more) else 2]
-        accurate = self._error() < nats + rounding
+        accurate = self.error() < nats + rounding
         if accurate and axes.size:
             change = np.linalg.norm((self.finer.gradient - self.gradient) @ axes)
             accurate = change / self.overstatement < shift + epsilon() ** 0.3

@@ -9,6 +9,7 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,11 @@ _RESOLUTION = 0.01
 # A spread below this share of the values is the rounding of float64, and means a constant.
 _CONSTANT = 1e-13
 _MAX_DENSE = 10**8  # entries of a sparse matrix, which as an array take 800 MB
+
+
+# While a call that has just copied a model lasts, the user's own function is the same computation.
+# Running that lets whatever it records in its closure reach the user.
+live: ContextVar["Model | None"] = ContextVar("live", default=None)
 
 
 class Model:
@@ -108,7 +114,8 @@ class Call:
 
     def __call__(self, fn: Callable | None = None) -> Any:
         args, kwargs = self.treedef.unflatten(self._leaves())
-        return (fn or self.model.fn)(*args, **kwargs)
+        own = self.model.source if live.get() is self.model else self.model.fn
+        return (fn or own)(*args, **kwargs)
 
     def named_arrays(self) -> list[tuple[str, Any]]:
         """The array arguments, traced or not, under the names the model gives them."""

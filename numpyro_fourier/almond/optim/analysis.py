@@ -26,6 +26,7 @@ _TRUSTED = 0.03  # the relative noise at which the observed information and BHHH
 _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable
 _ACCEPTABLE = (1.2, 3.0)  # multiples of the goal, for the standard errors and the estimates
 _CHAINS = 32
+_CONTRADICTED = 2.0  # times the most curvature that the nodes allow in their flattest direction
 _VAGUE = 2.0  # a standard error, in a logarithm or logit
 _USABLE = 0.25  # the relative noise in standard errors up to which they can guide a step
 
@@ -218,6 +219,12 @@ def _by_chains_if_better(found: Analysis, goal: Goal, rule: StoppingRule) -> Ana
     rng = np.random.default_rng(0)
     drawn = Langevin.on(marginal.chains(_CHAINS, rng)[0]).information(directions, rng, rule)
     other = Analysis.of(marginal, directions, information._replace(matrix=drawn.matrix), penalties)
+    # The chains' bias passes for curvature along a ridge, where the nodes have ruled that out.
+    scale = information.scale
+    flattest = np.linalg.eigh(mean / np.outer(scale, scale))[1][:, 0] / scale
+    own, theirs = (flattest @ x.matrix @ flattest for x in (information, drawn))
+    if theirs.mean() > _CONTRADICTED * (abs(own).max() + np.ptp(own)):
+        return found
     return min(found, other, key=lambda x: (-x.solution.rank, x.solution.mc_error))
 
 

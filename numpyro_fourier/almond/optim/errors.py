@@ -12,6 +12,7 @@ _FLAT = 0.25
 # Without Monte Carlo error a weak maximum can be told from a boundary, unless it is within a
 # fortieth of a standard error of that.
 _FLAT_IF_COMPUTED = 0.0025
+_OWN_SHARE = 0.1  # of that, which a weak maximum must keep when the other params follow it
 # Towards a boundary, Newton's step in a logarithm stays above this while its gain vanishes.
 _OUTWARD = 0.35
 _ROUNDING = 45  # times epsilon: the least eigenvalue that a matrix of unit diagonal can show
@@ -87,12 +88,12 @@ def solve(
     flat = np.minimum((_FLAT_IF_COMPUTED if computed else _FLAT) + 3 * noise, _FLAT)
     boundary = bounded & (own < np.maximum(flat, outward))
     boundary &= np.diag(matrix.mean(0))[:count] * unit**2 < np.maximum(_FLAT, 3 * abs(slope))
-    free = ~boundary
+    free, ridge = ~boundary, flat - computed * (1 - _OWN_SHARE) * _FLAT_IF_COMPUTED
 
     def resolve(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         values, noise, vectors = _spectrum(samples[:, free][:, :, free])
         # Along a curved ridge, what is left of the gradient passes for curvature.
-        doubt = (bounded * (flat + 2 * np.minimum(abs(slope), 1)) / unit**2)[free] @ vectors**2
+        doubt = (bounded * (ridge + 2 * np.minimum(abs(slope), 1)) / unit**2)[free] @ vectors**2
         return (
             values,
             np.maximum(3 * noise + doubt + rounding, floor),

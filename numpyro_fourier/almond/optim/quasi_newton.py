@@ -21,6 +21,7 @@ _FAR = 2.0  # nats gained for each param, after which old curvature is worthless
 # The share of its promise that a step must gain. A long one that gains less may have crossed to
 # another maximum, such as the mirror image of a factor model.
 _LEAST_SHARE, _FAR_SHARE = 0.01, 0.25
+_RIDGE = 0.02  # a step's gain over its squared length, where complete data would give 0.5
 _FEW = 16  # params, whose curvature costs no more than a step
 _TRIALS = 24  # each a quarter as long as the last
 _DOUBLINGS = 6
@@ -133,6 +134,8 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
         share = _FAR_SHARE if gain > _FAR * (1 + len(step)) else _LEAST_SHARE
         least = share * promised - rounding + max(there.rounding - here.rounding, 0.0)
+        if least < gain < _RIDGE * length**2 and directions.reported == len(step):
+            least += max(there.error() - here.error(), 0.0)  # or that alone would lead along it
         if gain > least and np.isfinite(there.gradient).all():
             break
         radius = float(length / 4)

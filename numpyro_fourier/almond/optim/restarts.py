@@ -11,7 +11,7 @@ from numpyro_fourier.almond.optim.analysis import Analysis
 from numpyro_fourier.almond.optim.boundaries import is_higher, scales_among, walk
 
 _NO_SLOPE = 1e-3  # nats for a factor of e in a scale. In the data's units each row gives about 1
-_STEEP = 1e6  # likewise for each row, as when residuals are a thousand times the scale
+_FAR_OFF = 20.0  # the factor by which a scale is too small, beyond which climbing is unsafe
 _MOST_WALKS = 8
 _ASIDE = 3.0  # complete-data standard errors, at which terms of fourth order have a gradient
 # Each row that is fitted exactly gains a nat as its scale falls by e, or half for a variance.
@@ -23,16 +23,25 @@ _VANISHED = 1e-60  # whose square and reciprocal are still far from overflow
 def in_the_datas_units(marginal: Computed, directions: Directions, rng: Rng) -> Computed:
     """Beside data in large units a scale of 1 has an enormous gradient, or as good as none.
 
-    The first kind goes first, since rounding hides all else while it lasts.
+    The first kind go first, since rounding hides all else while they last, and together, or one
+    would take all the spread and leave the others trapped near zero.
     """
-    basis, huge = directions.basis[:, : directions.reported], _STEEP * marginal.joint.size
-    for low, high in ((huge, np.inf), (-_NO_SLOPE, _NO_SLOPE)):
-        slopes = marginal.gradient @ basis
-        if (small := directions.bounded & (low < slopes) & (slopes < high)).any():
-            small &= scales_among(marginal, directions)
-        for j in [j for j in np.argsort(-slopes) if small[j]][:_MOST_WALKS]:
-            found = walk(marginal.value(rng, 1.0), basis[:, j], rng)[0].marginal
-            assert isinstance(found, Computed)
+    basis = directions.basis[:, : directions.reported]
+    if not (directions.bounded & (marginal.gradient @ basis > -_NO_SLOPE)).any():
+        return marginal
+    scales = scales_among(marginal, directions)
+
+    def walked(direction: np.ndarray) -> Computed:
+        found = walk(marginal.value(rng, 1.0), direction, rng)[0].marginal
+        assert isinstance(found, Computed)
+        return found
+
+    if (steep := scales & (marginal.gradient @ basis > _FAR_OFF**2 * marginal.joint.size)).any():
+        marginal = walked(basis @ steep)
+    slopes = marginal.gradient @ basis
+    for j in [j for j in np.argsort(-slopes) if scales[j] and slopes[j] > -_NO_SLOPE][:_MOST_WALKS]:
+        found = walked(basis[:, j])
+        if slopes[j] < _NO_SLOPE or (found.theta - marginal.theta) @ basis[:, j] > np.log(_FAR_OFF):
             marginal = found
     return marginal
 
