@@ -11,7 +11,7 @@ import numpyro_fourier as nf
 from problems import kinds
 from problems.exact import integrate, maximise
 from problems.mixed import positive
-from tests.almond.judged import check_right, fitted
+from tests.almond.judged import check_right, fitted, warned
 from tests.almond.models import KEY
 
 pytestmark = pytest.mark.slow
@@ -118,3 +118,8 @@ def test_dirichlet_latents_with_small_concentrations():
 
     fit = fitted(model, y)
     check_right(fit.params, fit.summary, maximise(log_likelihood, alpha=truth))
+    assert fit.summary.integration == "quadrature"
+    posterior = fit.params["alpha"] + y
+    draws = warned(fit.sample_posterior, KEY, 400, param_uncertainty=False)[0]["u"]
+    # A share's posterior sd is at most 0.11, so this is five errors of 100 effective draws.
+    np.testing.assert_allclose(draws.mean(0), posterior / posterior.sum(1)[:, None], atol=0.055)

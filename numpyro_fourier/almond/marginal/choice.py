@@ -7,6 +7,7 @@ from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.exact import Exact, Plain, gaussian_posterior
 from numpyro_fourier.almond.marginal.importance import Importance
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
+from numpyro_fourier.almond.marginal.separable import Separable
 from numpyro_fourier.almond.mcmc.preconditioners import has_matrix
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import SMALL_UNIT
@@ -43,6 +44,9 @@ def computed(
     if dim > SMALL_UNIT or isinstance(failed, Importance):
         return None
     untried = failed is None or isinstance(failed, Exact)
+    if dim >= _PRODUCT_DIM and untried and (separable := Separable.about(joint, theta, z)):
+        return separable
+    untried |= isinstance(failed, Separable)
     if dim <= _PRODUCT_DIM and untried and (found := Quadrature.about(joint, theta, z)):
         return found
     # A network has so many weights that each of these many points would be costly.

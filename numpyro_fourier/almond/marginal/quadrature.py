@@ -41,7 +41,7 @@ class Accuracy(NamedTuple):
     shift: float  # of the estimates, in standard errors
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     integrals: np.ndarray
     shares: np.ndarray  # (nodes, units): the posterior weights
     rest: float  # the terms that are in no unit
@@ -86,19 +86,24 @@ class Quadrature(Computed):
     def weights(self) -> np.ndarray:
         return self.joint.weights(self.theta, self.placement.mean[None])
 
-    @cached_property
-    def _pass(self) -> _Pass:
+    def _at_nodes(self) -> tuple[np.ndarray, float]:
+        """The log of each node's weighted density, and the terms that are in no unit."""
         joint, z = self.joint, self.placement.points(self.rule.nodes)
         logs, rest = joint.programs.at_nodes(joint.packing, self.theta, z, self.refitted)
         logs = logs / self.weights + self.rule.log_weights[:, None]
         if joint.spare is not None:
             logs += np.where(joint.spare, standard_normal(z), 0.0).sum(-1)
         logs[~(logs < np.inf)] = -np.inf
+        return logs, float(rest[0])
+
+    @cached_property
+    def _pass(self) -> Pass:
+        logs, rest = self._at_nodes()
         top = logs.max(0)
         shares = np.exp(logs - top, out=logs)
         total = shares.sum(0)
         shares /= total
-        return _Pass(top + np.log(total) + self.placement.log_volume(), shares, float(rest[0]))
+        return Pass(top + np.log(total) + self.placement.log_volume(), shares, rest)
 
     @property
     def shares(self) -> np.ndarray:
@@ -115,18 +120,24 @@ class Quadrature(Computed):
 
     @cached_property
     def gradient(self) -> np.ndarray:
-        joint, shares, z = self.joint, self.shares, self.placement.points(self.rule.nodes)
-        if (empty := shares < _NO_WEIGHT).any():
+        return self._score(self.shares)
+
+    def _score(self, shares: np.ndarray) -> np.ndarray:
+        joint, z = self.joint, self.placement.points(self.rule.nodes)
+        if (empty := abs(shares) < _NO_WEIGHT).any():
             best = z[shares.argmax(0), np.arange(z.shape[1])]
             z = np.where(empty[..., None], best, z)
         return joint.programs.weighted_score(joint.packing, self.theta, z, shares, self.refitted)
 
-    def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The mean and covariance of each unit's nodes, and their mismatch beyond any noise."""
+    def _raw_moments(self) -> tuple[np.ndarray, np.ndarray]:
         x, shares, dim = self.rule.nodes, self.shares, self.dim
         mean = shares.T @ x
         second = shares.T @ (x[:, None] * x[..., None]).reshape(len(x), -1)
-        covariance = second.reshape(-1, dim, dim) - mean[:, None] * mean[..., None]
+        return mean, second.reshape(-1, dim, dim) - mean[:, None] * mean[..., None]
+
+    def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean and covariance of each unit's nodes, and their mismatch beyond any noise."""
+        (mean, covariance), dim = self._raw_moments(), self.dim
         if self.floor is not None:
             added = np.linalg.solve(self.placement.factor, self.floor[..., None] * np.eye(dim))
             covariance += added @ added.mT
@@ -257,15 +268,15 @@ class Quadrature(Computed):
         if self.level < len(rules.HERMITE):
             return self.placement.own(np.array([signs, -signs]))
         # A posterior that needs so many nodes may have next to no mass one sd from its mean.
-        return self._drawn(np.random.default_rng(0).random((4, len(signs))))
+        return self._drawn(4, np.random.default_rng(0))
 
-    def _drawn(self, levels: np.ndarray) -> np.ndarray:
-        sums = finite(self.shares).cumsum(0)
+    def _drawn(self, count: int, rng: Rng) -> np.ndarray:
+        sums, levels = finite(self.shares).cumsum(0), rng.random((count, len(self.placement.mean)))
         index = np.array([(sums >= row * sums[-1]).argmax(0) for row in levels])
         return self.placement.own(self.rule.nodes[index])
 
     def draw(self, count: int, rng: Rng) -> np.ndarray:
-        return self.finer._drawn(rng.random((count, len(self.placement.mean))))
+        return self.finer._drawn(count, rng)
 
     @property
     def tuning(self) -> Tuning:
