@@ -12,6 +12,7 @@ from numpyro_fourier.almond.optim.boundaries import is_higher, scales_among, wal
 
 _NO_SLOPE = 1e-3  # nats for a factor of e in a scale. In the data's units each row gives about 1
 _FAR_OFF = 20.0  # the factor by which a scale is too small, beyond which climbing is unsafe
+_ACCURATE = 0.1  # nats. A scale that runs off leaves any rule behind
 _MOST_WALKS = 8
 _ASIDE = 3.0  # complete-data standard errors, at which terms of fourth order have a gradient
 # Each row that is fitted exactly gains a nat as its scale falls by e, or half for a variance.
@@ -20,13 +21,15 @@ _TINY = 1e-8  # of the largest param: a scale that is worth looking into
 _VANISHED = 1e-60  # whose square and reciprocal are still far from overflow
 
 
-def in_the_datas_units(marginal: Computed, directions: Directions, rng: Rng) -> Computed:
+def in_the_datas_units(
+    marginal: Computed, directions: Directions, rng: Rng, together: bool = True
+) -> Computed:
     """Beside data in large units a scale of 1 has an enormous gradient, or as good as none.
 
-    The first kind go first, since rounding hides all else while they last, and together, or one
-    would take all the spread and leave the others trapped near zero.
+    The first kind go first, since rounding hides all else while they last. Unless they go
+    ``together``, one takes all the spread and may leave the others trapped near zero.
     """
-    basis = directions.basis[:, : directions.reported]
+    basis, huge = directions.basis[:, : directions.reported], _FAR_OFF**2 * marginal.joint.size
     if not (directions.bounded & (marginal.gradient @ basis > -_NO_SLOPE)).any():
         return marginal
     scales = scales_among(marginal, directions)
@@ -36,14 +39,36 @@ def in_the_datas_units(marginal: Computed, directions: Directions, rng: Rng) -> 
         assert isinstance(found, Computed)
         return found
 
-    if (steep := scales & (marginal.gradient @ basis > _FAR_OFF**2 * marginal.joint.size)).any():
-        marginal = walked(basis @ steep)
     slopes = marginal.gradient @ basis
-    for j in [j for j in np.argsort(-slopes) if scales[j] and slopes[j] > -_NO_SLOPE][:_MOST_WALKS]:
+    if steep := [j for j in np.argsort(-slopes) if scales[j] and slopes[j] > huge]:
+        for direction in [basis[:, steep].sum(1)] if together else basis.T[steep[:_MOST_WALKS]]:
+            marginal = walked(direction)
+    slopes = marginal.gradient @ basis
+    small = scales & (slopes > -_NO_SLOPE) & ((slopes < _NO_SLOPE) | together)
+    for j in [j for j in np.argsort(-slopes) if small[j]][:_MOST_WALKS]:
         found = walked(basis[:, j])
-        if slopes[j] < _NO_SLOPE or (found.theta - marginal.theta) @ basis[:, j] > np.log(_FAR_OFF):
+        far = (found.theta - marginal.theta) @ basis[:, j] > np.log(_FAR_OFF)
+        if slopes[j] < _NO_SLOPE or (far and found.error() < _ACCURATE):
             marginal = found
     return marginal
+
+
+def _climbed(start: Computed, directions: Directions, here: Value, rng: Rng) -> Value | None:
+    if start.objective == -np.inf:
+        return None
+    for state in quasi_newton.climb(start, directions, rng):
+        start = state.marginal
+    there = start.value(rng)
+    return there if is_higher(there, here, tolerances.SAFE_GAIN) else None
+
+
+def from_other_starts(start: Computed, analysis: Analysis, here: Value, rng: Rng) -> Value | None:
+    """A higher point than a singular one, to which walking the scales may have led."""
+    directions = analysis.directions
+    if directions.reported < directions.basis.shape[1] or not analysis.solution.singular.any():
+        return None
+    other = in_the_datas_units(start, directions, rng, together=False)
+    return _climbed(other, directions, here, rng) or _climbed(start, directions, here, rng)
 
 
 def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
@@ -61,13 +86,7 @@ def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
     mixed = np.random.default_rng(0).uniform(0.5, 1.0, len(axes))
     step = _ASIDE * mixed @ axes / np.linalg.norm(mixed)
     step /= max(1.0, abs(step[directions.bounded]).max(initial=0.0))
-    start = marginal.at(analysis.theta_at(step), rng)
-    if start.objective == -np.inf:
-        return None
-    for state in quasi_newton.climb(start, directions, rng):
-        start = state.marginal
-    there = start.value(rng)
-    return there if is_higher(there, here, tolerances.SAFE_GAIN) else None
+    return _climbed(marginal.at(analysis.theta_at(step), rng), directions, here, rng)
 
 
 def collapsed(marginal: Computed, directions: Directions) -> np.ndarray | None:
