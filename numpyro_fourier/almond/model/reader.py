@@ -242,11 +242,13 @@ def layers(fn: Any) -> Iterator[dist.Distribution]:
 
 
 def probabilities(fn: dist.Distribution) -> dict[str, tuple[Any, bool]]:
-    """The arguments that were given as probabilities, and whether each must sum to 1."""
+    """The arguments that are held as probabilities, and whether each must sum to 1."""
     found = {}
     for layer in layers(fn):
         for part in (layer, vars(layer).get("_mixing_distribution")):
-            for name, constraint in getattr(part, "arg_constraints", {}).items():
+            # OrderedLogistic, for one, works out its parent's probabilities.
+            kinds = [vars(kind).get("arg_constraints") for kind in type(part).__mro__]
+            for name, constraint in (x for c in kinds if isinstance(c, dict) for x in c.items()):
                 sums = constraint is dist.constraints.simplex
                 if (sums or constraint is dist.constraints.unit_interval) and name in vars(part):
                     found[name] = vars(part)[name], sums
