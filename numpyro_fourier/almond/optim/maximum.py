@@ -153,6 +153,7 @@ class _Maximiser:
         if going and approach.newton and not (found.higher or found.infinite.any()):
             start, approach.given_start = approach.given_start, None
             other = start and restarts.from_other_starts(start, found.analysis, here, rng)
+            other = other or restarts.mirrored(found.analysis, here, rng)
             found = found._replace(higher=other or restarts.off_a_saddle(found.analysis, here, rng))
         if found.higher and approach.newton and approach.steps_left > 0 and going:
             higher = approach.record(found.higher.marginal)

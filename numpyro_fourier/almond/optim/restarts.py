@@ -21,6 +21,12 @@ _TINY = 1e-8  # of the largest param: a scale that is worth looking into
 _VANISHED = 1e-60  # whose square and reciprocal are still far from overflow
 
 
+def _walked(marginal: Computed, direction: np.ndarray, rng: Rng) -> Computed:
+    found = walk(marginal.value(rng, 1.0), direction, rng)[0].marginal
+    assert isinstance(found, Computed)
+    return found
+
+
 def in_the_datas_units(
     marginal: Computed, directions: Directions, rng: Rng, together: bool = True
 ) -> Computed:
@@ -34,32 +40,33 @@ def in_the_datas_units(
         return marginal
     scales = scales_among(marginal, directions)
 
-    def walked(direction: np.ndarray) -> Computed:
-        found = walk(marginal.value(rng, 1.0), direction, rng)[0].marginal
-        assert isinstance(found, Computed)
-        return found
-
     slopes = marginal.gradient @ basis
     if steep := [j for j in np.argsort(-slopes) if scales[j] and slopes[j] > huge]:
         for direction in [basis[:, steep].sum(1)] if together else basis.T[steep[:_MOST_WALKS]]:
-            marginal = walked(direction)
+            marginal = _walked(marginal, direction, rng)
     slopes = marginal.gradient @ basis
     small = scales & (slopes > -_NO_SLOPE) & ((slopes < _NO_SLOPE) | together)
     for j in [j for j in np.argsort(-slopes) if small[j]][:_MOST_WALKS]:
-        found = walked(basis[:, j])
+        found = _walked(marginal, basis[:, j], rng)
         far = (found.theta - marginal.theta) @ basis[:, j] > np.log(_FAR_OFF)
         if slopes[j] < _NO_SLOPE or (far and found.error() < _ACCURATE):
             marginal = found
     return marginal
 
 
-def _climbed(start: Computed, directions: Directions, here: Value, rng: Rng) -> Value | None:
+def _climbed(
+    start: Computed,
+    directions: Directions,
+    here: Value,
+    rng: Rng,
+    margin: float = tolerances.SAFE_GAIN,
+) -> Value | None:
     if start.objective == -np.inf:
         return None
     for state in quasi_newton.climb(start, directions, rng):
         start = state.marginal
     there = start.value(rng)
-    return there if is_higher(there, here, tolerances.SAFE_GAIN) else None
+    return there if is_higher(there, here, margin) else None
 
 
 def from_other_starts(start: Computed, analysis: Analysis, here: Value, rng: Rng) -> Value | None:
@@ -87,6 +94,24 @@ def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
     step = _ASIDE * mixed @ axes / np.linalg.norm(mixed)
     step /= max(1.0, abs(step[directions.bounded]).max(initial=0.0))
     return _climbed(marginal.at(analysis.theta_at(step), rng), directions, here, rng)
+
+
+def mirrored(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
+    """A higher point, where correlations of the wrong sign have driven their scale to zero."""
+    solution, directions, marginal = analysis.solution, analysis.directions, here.marginal
+    loose = directions.bounded & (solution.boundary | solution.singular | analysis.vague)
+    plain = directions.reported == directions.basis.shape[1]
+    if not (isinstance(marginal, Computed) and plain and loose.sum() > 1):
+        return None
+    scales, start = scales_among(marginal, directions), marginal
+    for axis in directions.basis.T[loose & ~scales] if (loose & scales).any() else ():
+        other = start.at(start.theta - 2 * (start.theta @ axis) * axis, rng)
+        start = other if other.objective > marginal.objective - tolerances.SAFE_GAIN else start
+    if start is marginal:
+        return None
+    for axis in directions.basis.T[loose & scales][:_MOST_WALKS]:
+        start = _walked(start, axis, rng)
+    return _climbed(start, directions, here, rng, _NO_SLOPE)
 
 
 def collapsed(marginal: Computed, directions: Directions) -> np.ndarray | None:
