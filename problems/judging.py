@@ -82,6 +82,7 @@ def judge(seed, summary):
         "wrong degrees of freedom": summary.degrees_of_freedom != len(rows),
     }
     # A correlation has no meaning beside a variance of zero, so its row may be empty.
-    exact = np.sqrt(abs(np.linalg.pinv(hessian(own.x)[~held][:, ~held]).diagonal()))
+    information = np.nan_to_num(hessian(own.x))[~held][:, ~held]
+    exact = np.sqrt(abs(np.linalg.pinv(information).diagonal()))
     misses = abs(errors[~held] / units[~held] / exact - 1)
     return Judgement([x for x, failed in faults.items() if failed], misses, bool(held.any()))

@@ -84,7 +84,7 @@ class Approach:
         self.recent_gain: float | None = None
         self.value: Value | None = None
         self.unbounded: np.ndarray | None = None  # as in `Findings`
-        self.given_start: Computed | None = None  # if its scales were moved, until it is tried too
+        self.starts: tuple[Computed, np.ndarray] | None = None  # given and used, for a second try
 
     @property
     def steps_left(self) -> int:
@@ -104,9 +104,9 @@ class Approach:
         if not (found := choice.computed(joint, state.average, state.position)):
             self.compute = False
             return self.by_chains()
-        start, directions = found, directions_of(found, state.free, self.rng)
-        if (found := restarts.in_the_datas_units(start, directions, self.rng)) is not start:
-            self.given_start = start
+        given, directions = found, directions_of(found, state.free, self.rng)
+        found = restarts.in_the_datas_units(given, directions, self.rng)
+        self.starts = given, found.theta
         if self.nuisance.any() and not state.average[self.nuisance].any():
             return self._from_flat_series(found)
         return self.by_climbing(self._tabulated(found))

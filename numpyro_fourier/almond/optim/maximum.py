@@ -151,8 +151,8 @@ class _Maximiser:
         else:
             found = Findings(analysis, approach.unbounded, unbounded=approach.unbounded)
         if going and approach.newton and not (found.higher or found.infinite.any()):
-            start, approach.given_start = approach.given_start, None
-            other = start and restarts.from_other_starts(start, found.analysis, here, rng)
+            starts, approach.starts = approach.starts, None
+            other = starts and restarts.from_other_starts(*starts, found.analysis, here, rng)
             other = other or restarts.mirrored(found.analysis, here, rng)
             found = found._replace(higher=other or restarts.off_a_saddle(found.analysis, here, rng))
         if found.higher and approach.newton and approach.steps_left > 0 and going:

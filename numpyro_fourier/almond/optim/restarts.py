@@ -1,5 +1,7 @@
 """Points of a computed likelihood from which its gradient leads nowhere, and ways out of them."""
 
+import functools
+
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon
@@ -69,13 +71,30 @@ def _climbed(
     return there if is_higher(there, here, margin) else None
 
 
-def from_other_starts(start: Computed, analysis: Analysis, here: Value, rng: Rng) -> Value | None:
-    """A higher point than a singular one, to which walking the scales may have led."""
-    directions = analysis.directions
+def _shrunk(marginal: Computed, directions: Directions, rng: Rng) -> Computed:
+    """Under a scale that is far too large, locations drift until rounding hides the way back."""
+    basis, scales = directions.basis, scales_among(marginal, directions)
+    if (large := scales & (marginal.gradient @ basis < -1)).any():
+        for direction in [basis @ large, *basis.T[large][:_MOST_WALKS]]:
+            marginal = _walked(marginal, -direction, rng)
+    return in_the_datas_units(marginal, directions, rng)
+
+
+def from_other_starts(
+    given: Computed, used: np.ndarray, analysis: Analysis, here: Value, rng: Rng
+) -> Value | None:
+    """A higher point than a singular one, to which the start that was ``used`` may have led."""
+    directions, tried = analysis.directions, [used]
     if directions.reported < directions.basis.shape[1] or not analysis.solution.singular.any():
         return None
-    other = in_the_datas_units(start, directions, rng, together=False)
-    return _climbed(other, directions, here, rng) or _climbed(start, directions, here, rng)
+    singly = functools.partial(in_the_datas_units, together=False)
+    for move in (singly, None, _shrunk):
+        start = move(given, directions, rng) if move else given
+        if all(abs(start.theta - x).max() > np.log(_FAR_OFF) for x in tried):
+            tried.append(start.theta)
+            if found := _climbed(start, directions, here, rng):
+                return found
+    return None
 
 
 def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
