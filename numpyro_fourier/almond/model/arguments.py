@@ -233,7 +233,8 @@ class Arguments:
 
     def _explained(self, error: Exception) -> Exception:
         """A type error, with any argument that holds text or dates named as its likely cause."""
-        for i in self.keys if isinstance(error, TypeError) else ():
+        # pandas raises a ValueError when text meets a tracer.
+        for i in self.keys if isinstance(error, TypeError) or "Tracer" in str(error) else ():
             value, name = self.raw[i], self.names[i]
             if _is_sparse(value):
                 return TypeError(

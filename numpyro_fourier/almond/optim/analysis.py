@@ -27,6 +27,7 @@ _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already a
 _ACCEPTABLE = (1.2, 3.0)  # multiples of the goal, for the standard errors and the estimates
 _CHAINS = 32
 _CONTRADICTED = 2.0  # times the most curvature that the nodes allow in their flattest direction
+_UNSURE = 0.1  # standard errors of noise in a step, with which no convergence can be confirmed
 _VAGUE = 2.0  # a standard error, in a logarithm or logit
 _USABLE = 0.25  # the relative noise in standard errors up to which they can guide a step
 
@@ -223,9 +224,13 @@ def _by_chains_if_better(found: Analysis, goal: Goal, rule: StoppingRule) -> Ana
     scale = information.scale
     flattest = np.linalg.eigh(mean / np.outer(scale, scale))[1][:, 0] / scale
     own, theirs = (flattest @ x.matrix @ flattest for x in (information, drawn))
-    if theirs.mean() > _CONTRADICTED * (abs(own).max() + np.ptp(own)):
+    if theirs.mean() <= _CONTRADICTED * (abs(own).max() + np.ptp(own)):
+        found = min(found, other, key=lambda x: (-x.solution.rank, x.solution.mc_error))
+    if found.solution.noise.max(initial=0.0) < _UNSURE:
         return found
-    return min(found, other, key=lambda x: (-x.solution.rank, x.solution.mc_error))
+    mixed = found.information._replace(gradient=drawn.gradient)
+    other = Analysis.of(marginal, directions, mixed, penalties)
+    return min(found, other, key=lambda x: x.solution.noise.max())
 
 
 def analyse(
