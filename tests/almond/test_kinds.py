@@ -20,3 +20,15 @@ def test_the_verdict_and_the_errors_are_right(seed):
     faults, misses, _ = judge(seed, fit.summary)
     assert not faults, (name, fit.summary.messages)
     assert misses.max() < TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_correlation_of_one_beside_a_scale_that_is_barely_above_zero():
+    """The centred effects' precision is then so ill-conditioned that rounding hid that scale."""
+    name, args, _ = kinds.draw(182)
+    fit = fitted(kinds.KINDS[name].model, *args, key=jax.random.key(182))
+    faults, misses, _ = judge(182, fit.summary)
+    assert not faults
+    assert not any("rough" in x for x in fit.summary.messages)
+    # The last is that scale, which is a sixteenth of its own standard error.
+    assert misses[:-1].max() < TOLERANCE

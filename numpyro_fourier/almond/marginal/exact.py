@@ -11,7 +11,15 @@ from numpyro_fourier.almond.backend import epsilon
 from numpyro_fourier.almond.joint import Evaluation, Joint
 from numpyro_fourier.almond.marginal import terms
 from numpyro_fourier.almond.marginal.computed import Computed
-from numpyro_fourier.almond.marginal.protocol import GOAL, IMPOSSIBLE, Integration, Value
+from numpyro_fourier.almond.marginal.protocol import (
+    GOAL,
+    IMPOSSIBLE,
+    Directions,
+    Information,
+    Integration,
+    StoppingRule,
+    Value,
+)
 from numpyro_fourier.almond.mcmc import curvature, factors, kernels
 from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
 from numpyro_fourier.almond.mcmc.draws import Rng
@@ -24,6 +32,8 @@ _NUDGE = 0.3  # of the params, since a term may start with a size of zero
 _ROUNDING = 1e3  # times epsilon, relative to the largest value of the density
 _CANCELLING = 100  # times epsilon and the variance inflation, with room for the derivatives
 _NOTICEABLE = 1e-3  # nats of rounding, from which the value no longer counts as exact
+_INFLATED = 1e4  # the variance inflation from which rounding shows in the information
+_SAME = 1e-4  # nats, within which two points are too near for their information to differ
 _AT_ONCE = 2**22  # numbers
 _CHANGE = 1e-4  # share by which a difference changes the precision
 _TRACE_PRICE = 4  # evaluations that cost as much as one colour of a Hessian at two params
@@ -154,12 +164,33 @@ class Exact(Computed):
         return float(value) if np.isfinite(value) else -np.inf
 
     @cached_property
+    def _inflation(self) -> np.ndarray:
+        """Each unit's largest variance inflation factor, among latents with a dense precision."""
+        if not (found := self._posterior) or found.precision.ndim < 3:
+            return np.zeros(self.start.shape[1])
+        return (found.precision.diagonal(axis1=1, axis2=2) * (found.factor**2).sum(2)).max(1)
+
+    @cached_property
     def rounding(self) -> float:
         """As a correlation nears 1, the precision's determinant is a small difference."""
-        if not (found := self._posterior) or found.precision.ndim < 3:
+        if not self._inflation.any():
             return 0.0
-        inflation = found.precision.diagonal(axis1=1, axis2=2) * (found.factor**2).sum(2)
-        return float(_CANCELLING * epsilon() * inflation.max(1) @ found.here.weights[0])
+        return float(_CANCELLING * epsilon() * self._inflation @ self.posterior.here.weights[0])
+
+    def information(self, directions: Directions, rng: Rng, rule: StoppingRule) -> Information:
+        """A correlation of 1 is first drawn back from its end, as far as costs nothing."""
+        near = self
+        for axis in directions.basis.T[directions.all_bounded]:
+            while (inflation := near._inflation.max(initial=0.0)) > _INFLATED:
+                other = near.nearby(near.theta - np.sign(near.theta @ axis) * axis)
+                if other.objective < self.objective - _SAME:
+                    break
+                if other._inflation.max() > inflation / 2:
+                    break
+                near = other
+        found = Computed.information(near, directions, rng, rule)
+        shift = (self.gradient - near.gradient) @ directions.basis
+        return found._replace(gradient=found.gradient + shift)
 
     @cached_property
     def gradient(self) -> np.ndarray:

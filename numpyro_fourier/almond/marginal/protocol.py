@@ -65,6 +65,10 @@ class Directions(NamedTuple):
         return len(self.bounded)
 
     @property
+    def has_nuisances(self) -> bool:
+        return self.basis.shape[1] > self.reported
+
+    @property
     def all_bounded(self) -> np.ndarray:
         return np.pad(self.bounded, (0, self.basis.shape[1] - self.reported))
 

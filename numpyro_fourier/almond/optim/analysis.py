@@ -192,7 +192,7 @@ def _blended(observed: Information, squares: Information) -> Information:
 
 def _solve(information: Information, directions: Directions, floor: float = 0.0) -> Solution:
     # A lone matrix is BHHH's or a mean, and comes without its error.
-    plain = directions.basis.shape[1] == directions.reported and len(information.matrix) > 1
+    plain = not directions.has_nuisances and len(information.matrix) > 1
     computed = plain and information.moving is None and is_double()
     return solve(*information[:3], directions.bounded, floor, computed)
 
@@ -251,7 +251,7 @@ def analyse(
         return _blended(found, with_score_squares(found, marginal, directions.basis, penalties))
 
     # The base of a learned density is weakly identified, so that its errors are costly to refine.
-    slack = 3 if directions.basis.shape[1] > directions.reported else 1
+    slack = 3 if directions.has_nuisances else 1
     is_judged = not (has_network(marginal) and directions.reported)  # the nuisance params' gradient
 
     def rule(found: Information, *spent: float) -> Literal["matrix", "gradient"] | None:

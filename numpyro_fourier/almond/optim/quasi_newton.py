@@ -134,7 +134,7 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
         share = _FAR_SHARE if gain > _FAR * (1 + len(step)) else _LEAST_SHARE
         least = share * promised - rounding + max(there.rounding - here.rounding, 0.0)
-        if least < gain < _RIDGE * length**2 and directions.reported == len(step):
+        if least < gain < _RIDGE * length**2 and not directions.has_nuisances:
             least += max(there.error() - here.error(), 0.0)  # or that alone would lead along it
         if gain > least and np.isfinite(there.gradient).all():
             break

@@ -85,7 +85,7 @@ def from_other_starts(
 ) -> Value | None:
     """A higher point than a singular one, to which the start that was ``used`` may have led."""
     directions, tried = analysis.directions, [used]
-    if directions.reported < directions.basis.shape[1] or not analysis.solution.singular.any():
+    if directions.has_nuisances or not analysis.solution.singular.any():
         return None
     singly = functools.partial(in_the_datas_units, together=False)
     for move in (singly, None, _shrunk):
@@ -103,8 +103,7 @@ def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
     The way up from there is curved, and is level to second order, so that only a climb finds it.
     """
     solution, directions, marginal = analysis.solution, analysis.directions, here.marginal
-    plain = directions.reported == directions.basis.shape[1]
-    if not (isinstance(marginal, Computed) and plain and solution.flat.size):
+    if directions.has_nuisances or not (isinstance(marginal, Computed) and solution.flat.size):
         return None
     axes = (
         solution.flat / np.linalg.norm(solution.flat * analysis.information.scale, axis=1)[:, None]
@@ -119,8 +118,7 @@ def mirrored(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
     """A higher point, where correlations of the wrong sign have driven their scale to zero."""
     solution, directions, marginal = analysis.solution, analysis.directions, here.marginal
     loose = directions.bounded & (solution.boundary | solution.singular | analysis.vague)
-    plain = directions.reported == directions.basis.shape[1]
-    if not (isinstance(marginal, Computed) and plain and loose.sum() > 1):
+    if directions.has_nuisances or not (isinstance(marginal, Computed) and loose.sum() > 1):
         return None
     scales, start = scales_among(marginal, directions), marginal
     for axis in directions.basis.T[loose & ~scales] if (loose & scales).any() else ():
