@@ -20,6 +20,7 @@ from numpyro_fourier.density.components import fourier_param, fourier_sample
 from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.fitted import density_draws, fitted_distribution
 from numpyro_fourier.density.learned import learned_prior
+from numpyro_fourier.density.multivariate import MultivariateFourierBasis
 from numpyro_fourier.density.transform import FourierBasisTransform
 from numpyro_fourier.export import to_arviz
 from numpyro_fourier.fits.density import DensityFit, fit_density
@@ -45,6 +46,7 @@ __all__ = [
     "Interrupted",
     "MALA",
     "MarginalLikelihood",
+    "MultivariateFourierBasis",
     "Posterior",
     "PriorFit",
     "Summary",

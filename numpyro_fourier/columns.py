@@ -49,3 +49,10 @@ def first_row(bad: np.ndarray) -> str:
     """Describe the position of the first true entry, for an error message."""
     index = tuple(int(i) for i in np.argwhere(np.atleast_1d(bad))[0])
     return f"row {index[0]}" if len(index) == 1 else f"index {index}"
+
+
+def check_grid(grid: Any, event_shape: tuple[int, ...]) -> None:
+    """That it holds points of a distribution with this event shape."""
+    if not np.ndim(grid) or np.shape(grid)[1:] != event_shape:
+        wanted = f"rows of {event_shape[0]} coordinates" if event_shape else "a vector of values"
+        raise ValueError(f"`grid` has shape {np.shape(grid)}. Give {wanted}.")

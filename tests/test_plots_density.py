@@ -105,3 +105,30 @@ def test_refuses_what_it_cannot_draw():
         nf.plot_density(dist.Normal(), ax=plt.subplot(projection="polar"))
     with pytest.raises(TypeError, match="result of fit_prior"):
         nf.plot_shrinkage(nf.fit_density([1.0, 2.0]), [1.0])
+
+
+def enclosed_areas(ax):
+    """Within each contour line, from the outermost."""
+    polygons = (path.to_polygons()[0].T for path in ax.collections[1].get_paths())
+    return np.array([abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in polygons])
+
+
+@pytest.mark.parametrize(("dim", "rtol"), [(2, 0.03), (3, 0.12)])
+def test_contours_enclose_the_masses_that_their_legend_states(dim, rtol):
+    covariance = np.array([[4.0, 1.0, 0.0], [1.0, 1.0, 0.3], [0.0, 0.3, 9.0]])[:dim, :dim]
+    data = pd.DataFrame(np.eye(dim), columns=["$a_", "b", "c"][:dim])
+    found = nf.plot_density(dist.MultivariateNormal(np.zeros(dim), covariance), data)
+    ax, last = (found, found) if dim == 2 else (found[1, 0], found[-1, 0])
+    ax.figure.canvas.draw()  # raises if the name is parsed as mathtext
+    ellipses = np.pi * np.sqrt(3) * stats.chi2.ppf([0.99, 0.9, 0.75, 0.5, 0.25], 2)
+    np.testing.assert_allclose(enclosed_areas(ax), ellipses, rtol=rtol)
+    assert (last.get_xlabel(), ax.get_ylabel()) == (r"\$a_", "b")
+    if dim == 3:
+        x, y = found[2, 2].lines[0].get_data()
+        np.testing.assert_allclose(y, stats.norm.pdf(x, 0, 3), atol=0.005)
+
+
+@pytest.mark.parametrize("data", [np.zeros(4), np.zeros((4, 3)), [[0.0, np.nan]]])
+def test_points_that_do_not_suit_a_plane_are_refused(data):
+    with pytest.raises(ValueError, match="`data` has"):
+        nf.plot_density(dist.Normal(np.zeros(2)).to_event(1), data)

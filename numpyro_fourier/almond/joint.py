@@ -86,7 +86,7 @@ class Joint:
     @property
     def cost(self) -> int:
         """As ``size``, with what else takes time: passing a row, sparse algebra, and a series."""
-        pattern, series = self.structure.pattern, any(s.series for s in self.sites.samples)
+        pattern, series = self.structure.pattern, self.sites.has_series
         entries = 0 if pattern is None else len(pattern.rows)
         # Long rows of a matrix are worked through far faster than short ones.
         algebra = min(entries // 2, 10 * self.packing.dim + entries // 32)

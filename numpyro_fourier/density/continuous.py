@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_fourier.density import inputs, moments, supports
+from numpyro_fourier.density import inputs, moments, roots, supports
 from numpyro_fourier.density.batching import Expanded, Stackable
 from numpyro_fourier.density.binned import Binned
 from numpyro_fourier.density.modes import find_modes
@@ -64,10 +64,7 @@ def _icdf(distribution: "Continuous", q: Array) -> Array:
 
 @jax.jit
 def _draw(distribution: "Continuous", uniform: Array) -> Array:
-    # Move to the middle of the generator's cells, so that neither 0 nor 1 is ever inverted.
-    upper, half_cell = uniform >= 0.5, jnp.finfo(uniform.dtype).eps / 2
-    mass = jnp.where(upper, 1 - (uniform + half_cell), uniform + half_cell)
-    return distribution._quantile(mass, upper)
+    return distribution._quantile(*roots.from_nearer_end(uniform))
 
 
 @jax.jit

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro import handlers
 
+from numpyro_fourier.columns import check_grid
 from numpyro_fourier.density import inputs
 from numpyro_fourier.density.censoring import Censored
 
@@ -183,7 +184,7 @@ def density_draws(
         samples: Draws by site name with the chains joined, as ``mcmc.get_samples()`` gives.
             Deterministic sites are recomputed, so the arguments may be new ones.
         site: The name of the site that is drawn from the density.
-        grid: The values at which to evaluate it.
+        grid: The values at which to evaluate it, or for a density of vectors a row for each.
         *args: The model's arguments.
         **kwargs: The model's keyword arguments.
 
@@ -193,8 +194,6 @@ def density_draws(
     """
     _check_mapping(samples, "samples", "mcmc.get_samples()")
     points = inputs.as_real(grid, "grid")
-    if np.ndim(points) != 1:
-        raise ValueError(f"`grid` has shape {np.shape(points)}. Give a vector of values.")
     inputs.check_finite(points, "grid")
     draws = {name: jnp.asarray(value) for name, value in samples.items()}
     counts = {value.shape[:1] for value in draws.values()}
@@ -209,13 +208,14 @@ def density_draws(
                 f"`samples['{name}']` has shape {draws[name].shape}, but one draw has shape "
                 f"{jnp.shape(trace[name]['value'])}. Use mcmc.get_samples(group_by_chain=False)."
             )
+    check_grid(points, _at_site(trace, site).event_shape)
     first = {name: value[0] for name, value in draws.items()}
     kept = _to_substitute(model, first, "samples", site, args, kwargs)
 
     def density(draw: dict[str, Array]) -> Array:
         given = {name: draw[name] for name in kept}
         found = _at_site(_trace(model, given, site, args, kwargs), site)
-        values = jnp.reshape(points, (-1,) + (1,) * len(found.batch_shape))
+        values = jnp.reshape(points, (-1,) + (1,) * len(found.batch_shape) + found.event_shape)
         return jnp.exp(found.log_prob(values))
 
     size = len(points) * int(np.prod(_at_site(trace, site).batch_shape))

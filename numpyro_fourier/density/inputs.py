@@ -86,8 +86,8 @@ def check_num_freqs(num_freqs: Any, name: str = "num_freqs") -> int:
     return int(num_freqs)
 
 
-def as_pairs(coefs: Any) -> Array:
-    """Return coefficients as real pairs, of shape ``(..., N + 1, 2)``."""
+def as_pairs(coefs: Any, count: str = "N + 1") -> Array:
+    """Return coefficients as real pairs, of shape ``(..., count, 2)``."""
     coefs = as_array(coefs, "coefs")
     shape = np.shape(coefs)
     if jnp.iscomplexobj(coefs) and shape:
@@ -96,8 +96,8 @@ def as_pairs(coefs: Any) -> Array:
         coefs = xp.stack([coefs.real, coefs.imag], -1)
     if np.ndim(coefs) < 2 or coefs.shape[-1] != 2 or coefs.shape[-2] == 0:
         raise ValueError(
-            f"`coefs` has shape {shape}, but must be real with shape (..., N + 1, 2), as [real, "
-            "imaginary] pairs, or complex with shape (..., N + 1). For coefficients with no "
+            f"`coefs` has shape {shape}, but must be real with shape (..., {count}, 2), as [real, "
+            f"imaginary] pairs, or complex with shape (..., {count}). For coefficients with no "
             "imaginary part, pass `coefs + 0j`."
         )
     check_num_freqs(coefs.shape[-2] - 1, "coefs")
@@ -124,8 +124,8 @@ def check_base(base: Any, name: str = "base_dist") -> None:
     kind = type(family).__name__
     if base.event_shape:
         raise ValueError(
-            f"`{name}` is multivariate, with event shape {base.event_shape}. {example} For "
-            "independent coordinates, give it a batch shape and call .to_event() on the result."
+            f"`{name}` is multivariate, with event shape {base.event_shape}. {example} For a "
+            "joint series, use MultivariateFourierBasis."
         )
     if family.is_discrete:
         raise ValueError(f"`{name}` is a discrete distribution, {kind}. {example}")

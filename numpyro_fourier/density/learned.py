@@ -1,7 +1,7 @@
 """A learned prior that declares all of its own params."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import jax
@@ -13,8 +13,10 @@ from numpyro.distributions import constraints, transforms
 from scipy import special
 
 from numpyro_fourier import global_sites
+from numpyro_fourier.density import cube
 from numpyro_fourier.density.components import check_standardize, declare_penalty, with_first
 from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.multivariate import with_moments
 from numpyro_fourier.density.spline import CENTRES, SplineTransform
 from numpyro_fourier.density.supports import is_decreasing
 
@@ -27,6 +29,12 @@ _LEAST_SLOPE = 0.05
 _MOST_BEND = 1.2
 # Normal scores for a trapezoidal rule, with several to the shortest wave of the series.
 _SCORES = np.linspace(-9.0, 9.0, 257)
+# For each length of a vector, the highest frequency along an axis, and in a pair of axes. The pairs
+# multiply, so theirs falls.
+_ORDERS = {2: (5, 5), 3: (5, 3), 4: (4, 3), 5: (4, 2), 6: (4, 2), 7: (4, 2), 8: (4, 2)}
+# The imaginary part of a vector's series, whose real part starts at 1. Without it the density would
+# vanish along whole curves, which no chain could cross.
+_FLOOR = 0.1
 
 
 def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
@@ -73,44 +81,43 @@ def _moments(coefs: Array, warp: SplineTransform) -> tuple[Array, Array]:
     return mean, jnp.sqrt(jnp.sum(weights * (y - mean) ** 2))
 
 
-def learned_prior(
-    name: str,
-    dim: int | None = None,
-    *,
-    support: str | tuple[float, float] = "real",
-    standardize: bool = False,
-) -> FourierBasis:
-    """Declare a distribution of unknown shape, with nothing to choose, for ALMOND or SVI.
-
-    It is a Fourier series on a warped normal, which has its own skew and tail weight. Both are
-    shrunk towards the normal, by as much as :meth:`ALMOND.fit` finds best by evidence. The params
-    ``f"{name}_mean"`` and ``f"{name}_sd"`` are the whole distribution's. The nuisance parameters
-    ``f"{name}_coefs"`` and ``f"{name}_base_coefs"`` hold its shape.
-
-    Args:
-        name: The prefix of the sites' names.
-        dim: None, for a scalar. A vector is refused: :func:`implicit_prior` learns one.
-        support: ``"real"``, ``"positive"`` or ``(low, high)``, of which either end may be infinite.
-            On a half-line all of this describes the log of the distance from its end, and in an
-            interval the logit. The params are then named as in ``f"{name}_log_mean"`` and
-            ``f"{name}_logit_sd"``.
-        standardize: Whether to hold the mean at 0 and the sd at 1, for a model that has its own
-            intercept and scale.
-    """
-    if dim is not None:
+def _check_dim(dim: Any) -> None:
+    if isinstance(dim, bool) or not isinstance(dim, Integral):
+        raise TypeError(f"`dim` must be None or a Python integer, such as 2, not {dim!r}.")
+    if int(dim) not in range(1, max(_ORDERS) + 1):
         raise ValueError(
-            f"`dim` is {dim!r}, but learned_prior describes a scalar. Leave `dim` out, or for a "
-            "vector use implicit_prior."
+            f"`dim` is {dim}, but learned_prior describes vectors of 1 to {max(_ORDERS)} entries. "
+            "For more, use implicit_prior, or learn a prior for a few entries and keep the rest "
+            "normal."
         )
-    prefix, link = _link(support)
+
+
+def _vector(name: str, prefix: str, dim: int, standardize: bool) -> dist.Distribution:
+    mean, root = np.zeros(dim), np.eye(dim)
+    if not standardize:
+        declare = global_sites.global_param
+        mean = declare(f"{name}_{prefix}mean", jnp.zeros(dim))
+        sd = declare(f"{name}_{prefix}sd", jnp.ones(dim), constraint=constraints.positive)
+        corr = declare(f"{name}_{prefix}corr", jnp.eye(dim), constraint=constraints.corr_matrix)
+        root = sd[:, None] * jnp.linalg.cholesky(corr)
+    half = cube.axes_and_pairs(dim, *_ORDERS[dim])
+    free = global_sites.global_param(f"{name}_coefs", jnp.zeros((len(half), 2)), nuisance=True)
+    # Conjugates at the negative frequencies make the series real. It fits as well as a complex one,
+    # whose imaginary part changes the density only to second order, and has half the params.
+    coefs = jnp.concatenate([with_first(name, free, len(half)), free * np.array([1, -1])])
+    coefs = coefs.at[0, 1].set(_FLOOR)
+    frequencies = cube.with_negatives(half)
+    # Frequencies multiply with their length here, so the penalty must grow faster than on a line.
+    cubes = np.linalg.norm(frequencies, axis=1, keepdims=True) ** 3
+    declare_penalty(name, jnp.sum(cubes * coefs**2), "auto", True)
+    return with_moments(coefs, frequencies, mean, root)
+
+
+def _scalar(
+    name: str, prefix: str, link: list[transforms.Transform], standardize: bool
+) -> FourierBasis:
     with jax.ensure_compile_time_eval():
         falls = bool(is_decreasing(link))
-    check_standardize(standardize)
-    if standardize and link:
-        raise ValueError(
-            f"A prior with the support {support!r} cannot be shifted to mean 0. Give `support` or "
-            "`standardize`, not both."
-        )
     mean, sd = 0.0, 1.0
     if not standardize:
         mean = global_sites.global_param(f"{name}_{prefix}mean", 0.0)
@@ -125,3 +132,47 @@ def learned_prior(
     own_mean, own_sd = _moments(coefs * np.array([1, -1]) if falls else coefs, warp)
     place = transforms.AffineTransform(mean - sd * own_mean / own_sd, sd / own_sd)
     return FourierBasis(coefs, dist.TransformedDistribution(dist.Normal(), [warp, place, *link]))
+
+
+def learned_prior(
+    name: str,
+    dim: int | None = None,
+    *,
+    support: str | tuple[float, float] = "real",
+    standardize: bool = False,
+) -> Any:
+    """Declare a distribution of unknown shape, with nothing to choose, for ALMOND or SVI.
+
+    It is a Fourier series on a warped normal, which has its own skew and tail weight. Both are
+    shrunk towards the normal, by as much as :meth:`ALMOND.fit` finds best by evidence. The params
+    ``f"{name}_mean"`` and ``f"{name}_sd"`` are the whole distribution's. The nuisance parameters
+    ``f"{name}_coefs"`` and ``f"{name}_base_coefs"`` hold its shape.
+
+    For a vector it is a :class:`MultivariateFourierBasis` on a multivariate normal. Its mean and sd
+    are then vectors, and ``f"{name}_corr"`` is its correlation matrix.
+
+    Args:
+        name: The prefix of the sites' names.
+        dim: None for a scalar, or the length of a vector, up to 8.
+        support: ``"real"``, ``"positive"`` or ``(low, high)``, of which either end may be infinite.
+            On a half-line all of this describes the log of the distance from its end, and in an
+            interval the logit. The params are then named as in ``f"{name}_log_mean"`` and
+            ``f"{name}_logit_sd"``. A vector's entries all have this support.
+        standardize: Whether to hold the mean at 0 and the sd at 1, for a model that has its own
+            intercept and scale. A vector then has the identity covariance.
+    """
+    if dim is not None:
+        _check_dim(dim)
+    prefix, link = _link(support)
+    check_standardize(standardize)
+    if standardize and link:
+        raise ValueError(
+            f"A prior with the support {support!r} cannot be shifted to mean 0. Give `support` or "
+            "`standardize`, not both."
+        )
+    if dim is None:
+        return _scalar(name, prefix, link, standardize)
+    if dim == 1:
+        return _scalar(name, prefix, link, standardize).expand([1]).to_event(1)
+    joint = _vector(name, prefix, int(dim), standardize)
+    return dist.TransformedDistribution(joint, link) if link else joint

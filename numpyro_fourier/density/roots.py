@@ -32,6 +32,13 @@ def _midpoint(low: Array, high: Array) -> Array:
     return jnp.where(middle < 0, -size, size)
 
 
+def from_nearer_end(uniform: Array) -> tuple[Array, Array]:
+    """Return uniform draws as masses to invert, and whether each is counted from the upper end."""
+    # Move to the middle of the generator's cells, so that neither 0 nor 1 is ever inverted.
+    upper, half_cell = uniform >= 0.5, jnp.finfo(uniform.dtype).eps / 2
+    return jnp.where(upper, 1 - (uniform + half_cell), uniform + half_cell), upper
+
+
 def log_mass_slope(log_density: Array, log_mass: Array) -> Array:
     """Return density over mass, or NaN where the logs are so large that their difference is noise.
 

@@ -27,15 +27,19 @@ def _alternate(terms: Array) -> Array:
     return terms * (1 - 2 * (polynomial.degrees(terms) % 2))
 
 
+def unit_norm(coefs: Array) -> Array:
+    """Scale each series of pairs so that its squares sum to 1."""
+    # Dividing by the largest first keeps the squares in range for coefficients of any size.
+    coefs = coefs / lax.stop_gradient(jnp.max(jnp.abs(coefs), (-2, -1), keepdims=True))
+    return coefs / jnp.sqrt(jnp.sum(coefs * coefs, (-2, -1), keepdims=True))
+
+
 def normalise(coefs: Array) -> Array:
     """Turn pairs ``(*batch, N + 1, 2)`` into the terms ``(N + 1, 2, *batch)`` of ``A``.
 
     The terms have unit norm and multiply powers of ``exp(-2 pi i v)``, so that ``f = |A|^2``.
     """
-    # Dividing by the largest first keeps the squares in range for coefficients of any size.
-    coefs = coefs / lax.stop_gradient(jnp.max(jnp.abs(coefs), (-2, -1), keepdims=True))
-    coefs = coefs / jnp.sqrt(jnp.sum(coefs * coefs, (-2, -1), keepdims=True))
-    return _alternate(jnp.moveaxis(coefs, (-2, -1), (0, 1)))
+    return _alternate(jnp.moveaxis(unit_norm(coefs), (-2, -1), (0, 1)))
 
 
 def _lag_products(terms: Array) -> Array:
@@ -101,21 +105,21 @@ def _reciprocal_jvp(primals: Any, tangents: Any) -> tuple[polynomial.Pair, polyn
 
 
 @jax.custom_jvp
-def _log_modulus(real: Array, imag: Array) -> Array:
+def log_modulus(real: Array, imag: Array) -> Array:
     """Return ``log |A|^2``."""
     return jnp.log(jnp.maximum(real * real + imag * imag, floor(real.dtype)))
 
 
-@_log_modulus.defjvp
+@log_modulus.defjvp
 def _log_modulus_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     real, imag = _reciprocal(*primals)
-    return _log_modulus(*primals), 2 * (real * tangents[0] - imag * tangents[1])
+    return log_modulus(*primals), 2 * (real * tangents[0] - imag * tangents[1])
 
 
 @jax.custom_jvp
 def log_density(terms: Array, turn: Array, flip: Array) -> Array:
     """Return ``log f`` at ``turn``, or half a turn further where ``flip`` is -1."""
-    return _log_modulus(*polynomial.evaluate(terms, turn, flip))
+    return log_modulus(*polynomial.evaluate(terms, turn, flip))
 
 
 @partial(log_density.defjvp, symbolic_zeros=True)
@@ -134,7 +138,7 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if not isinstance(d_turn, SymbolicZero):
         slope = polynomial.derivative(*primals)
         tangent = tangent + 2 * (real * slope[0] - imag * slope[1]) * d_turn
-    return _log_modulus(*amplitude), tangent
+    return log_modulus(*amplitude), tangent
 
 
 def integrate(terms: Array) -> Array:

@@ -29,7 +29,7 @@ _NODES = 16
 _HALVINGS = 60
 
 
-def _wave_moments(family: Any, num_freqs: int) -> np.ndarray:
+def wave_moments(family: Any, num_freqs: int) -> np.ndarray:
     """Return the means of ``y^j exp(-2 pi i n G(y))``, for j = 1 and 2 and n = 0 to N."""
     edges = np.linspace(0, 0.5, num_freqs // 2 + 3)[1:]
     edges = np.concatenate([edges[0] * 0.5 ** np.arange(_HALVINGS, 0, -1), edges])
@@ -50,7 +50,7 @@ def _table(family: Any, shapes: tuple[float, ...], num_freqs: int) -> np.ndarray
     The mean is ``m = a' M a``, and the variance ``|M a - m a|^2 + |C a|^2``. Unlike the second
     moment less ``m^2``, a sum of squares does not cancel when the density is narrow.
     """
-    first, second = (linalg.toeplitz(w.conj()) for w in _wave_moments(family(*shapes), num_freqs))
+    first, second = (linalg.toeplitz(w.conj()) for w in wave_moments(family(*shapes), num_freqs))
     values, vectors = np.linalg.eigh(second - first @ first)
     rest = np.sqrt(np.maximum(values, 0))[:, None] * vectors.conj().T
     one, i = np.eye(2), np.array([[0, -1], [1, 0]])

@@ -17,6 +17,7 @@ from numpyro_fourier.fits.prior import PriorFit
 from numpyro_fourier.fits.results import Fit
 from numpyro_fourier.fits.samples import rounding_step
 from numpyro_fourier.fits.supports import Support
+from numpyro_fourier.plots import vectors
 from numpyro_fourier.plots.canvas import BLUE, GREY, VERMILION, column_name, plain, pyplot
 
 _POINTS, _DRAWS = 800, 20_000
@@ -143,15 +144,20 @@ def plot_density(
     A density on the circle gets polar axes. A point mass is marked with its probability, and the
     curve, band and histogram are scaled to what remains. Very long tails are cut off.
 
+    A density of vectors gets contours that enclose 25, 50, 75, 90 and 99% of its mass. With more
+    than two dimensions, a triangle of panels shows every pair and every margin.
+
     Args:
         fit_or_distribution: The result of ``fit_density``, ``fit_prior`` or ``ALMOND.fit``, or
-            any continuous scalar NumPyro distribution.
-        data: Values to show as a histogram. The name of a Series labels the axis.
+            any continuous NumPyro distribution of scalars or vectors.
+        data: Values to show as a histogram. The name of a Series labels the axis. For vectors,
+            rows to show as points, and a table's columns label the axes.
         site: For the result of ``ALMOND.fit``, the sample site whose distribution to draw.
-        ax: The Matplotlib axes to draw on. ``None`` makes a new figure.
+        ax: The Matplotlib axes to draw on. ``None`` makes a new figure. More than two
+            dimensions take a square array of axes.
 
     Returns:
-        The axes.
+        The axes, or their array.
     """
     if isinstance(fit_or_distribution, ALMONDFit) != (site is not None):
         raise TypeError(
@@ -171,11 +177,15 @@ def _draw(source: Any, data: Any, ax: Any, site: str | None = None, limits: Any 
             "plot_density takes the result of fit_density, fit_prior or ALMOND.fit, or a NumPyro "
             f"distribution; got {type(source).__name__}. For a model, use fitted_distribution."
         )
-    if isinstance(source, dist.Distribution) and (source.shape() or source.is_discrete):
-        raise ValueError(
-            "plot_density draws one continuous scalar distribution; got a "
-            f"{type(source).__name__} of shape {source.shape()}. Draw a batch one at a time."
-        )
+    if isinstance(source, dist.Distribution):
+        vector = source.event_dim == 1 and source.event_shape[0] > 1
+        if source.batch_shape or (source.event_dim and not vector) or source.is_discrete:
+            raise ValueError(
+                "plot_density draws one continuous scalar or vector distribution; got a "
+                f"{type(source).__name__} of shape {source.shape()}. Draw a batch one at a time."
+            )
+        if vector:
+            return vectors.draw(source, data, ax, site)
     values = None if data is None else as_vector(data, "data")
     fit = source if isinstance(source, Fit) else None
     point, shown = fit.point_mass_at if fit else None, 1.0

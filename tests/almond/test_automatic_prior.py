@@ -92,7 +92,7 @@ def test_it_has_one_density_in_a_scan_and_its_quantiles_invert_its_cdf():
     "options, message",
     [
         ({"support": "circle"}, "fourier_param with `period`"),
-        ({"dim": 2}, "use implicit_prior"),
+        ({"dim": 9}, "use implicit_prior"),
         ({"support": (1, 0)}, "low < high"),
         ({"support": "positive", "standardize": True}, "not both"),
     ],

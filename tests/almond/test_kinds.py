@@ -9,7 +9,8 @@ from tests.almond.judged import fitted
 
 # Scales that start far from the data's units, beside one another, and a very weak maximum.
 HARD = [65, 93, 117, 252, 260, 281, 326, 378, 450, 518, 20127]
-HARD += [10037, 10071, 10191]  # a saturated ordinal model, and correlations of the wrong sign
+# A saturated ordinal model, and correlations of the wrong sign or of none.
+HARD += [10037, 10071, 10191, 30063]
 
 
 @pytest.mark.slow

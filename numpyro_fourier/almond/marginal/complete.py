@@ -45,6 +45,9 @@ def complete_information(
         factor = precondition(structure, hessian.precision, tuning.squares, tuning.spread)
         about = gaussian(structure, factor)
     shift = finite(about.solve(hessian.cross)) if z.size else hessian.cross
+    if joint.sites.has_series and joint.packing.dim > 1:
+        # Such posteriors are far from concave, so a unit's precision may be singular by chance.
+        shift = np.zeros_like(shift)
     gained, paid = curvature.shift_terms(joint, hessian, shift, weights)
     shifted = finite(plain - gained - gained.T + paid)
     floor = abs(plain.diagonal()) * (_NOISELESS if noiseless else 1.0)

@@ -3,7 +3,7 @@
 The same points serve at every value of the params, so the estimate is as smooth as a quadrature.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -18,12 +18,19 @@ from numpyro_fourier.almond.marginal.quadrature import Accuracy, Quadrature
 # weights are too uneven for their variance to show it.
 _ENOUGH, _TOO_FEW = 4, 10
 _EFFICIENCY = 0.02  # likewise, as a share of the draws
+_UNLUCKY = 3.0  # times its typical size that the noise along one direction may be
 
 
 @dataclass(frozen=True, eq=False)
 class Importance(Quadrature):
-    accuracies: ClassVar = (Accuracy(0.01, 0.01), Accuracy(0.05, 0.04), Accuracy(0.3, 0.1))
     overstatement: ClassVar = 2.0  # since four times the points at least halve the error
+
+    @property
+    def accuracies(self) -> tuple[Accuracy, ...]:
+        least = Accuracy(0.3, 0.1)
+        # The information of a series' many coefficients is never cheap.
+        series = self.joint.sites.has_series
+        return (least,) * 3 if series else (Accuracy(0.01, 0.01), Accuracy(0.05, 0.04), least)
 
     @property
     def integration(self) -> Integration:
@@ -55,7 +62,11 @@ class Importance(Quadrature):
         return turned(super()._at_modes())
 
     def _first_level(self) -> int:
-        return 0
+        """A series would fit the pattern of the fewest points."""
+        return int(self.joint.sites.has_series and self.affords(2))
+
+    def while_flat(self) -> Self:
+        return replace(self, level=0)
 
     def resolutions(self) -> Resolutions:
         """Chains are a cheaper way to better curvature than more points are."""
@@ -64,9 +75,16 @@ class Importance(Quadrature):
     def _widened(self) -> None:
         return None
 
+    def _shift(self, change: np.ndarray) -> float:
+        """Noise has no direction of its own, so each of many estimates gets a small part of it."""
+        return super()._shift(change) * min(1.0, _UNLUCKY / len(change) ** 0.5)
+
     def checked(self, axes: np.ndarray) -> Self | None:
         least = max(_TOO_FEW * self.dim, _EFFICIENCY * self.size(self.level + 1))
-        found = super().checked(axes)
+        found, last = super().checked(axes), not self.affords(self.level + 2)
+        if last and self.joint.sites.has_series and self.error() < np.inf:
+            # Chains are noisier still in a series' coefficients, and the verdict sees these errors.
+            found, least = self, _TOO_FEW * self.dim
         if found is self and not self.finer._effective.min() > least:
-            return self.finer if self.affords(self.level + 2) else None
+            return None if last else self.finer
         return found

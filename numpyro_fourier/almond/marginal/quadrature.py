@@ -5,6 +5,7 @@ the log density at the nodes under their posterior weights: one reverse pass.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -30,6 +31,7 @@ _LOOSE, _TIGHT, _LOST = 0.05, 0.005, 3.0
 _COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
 _MOVES = 8  # of the nodes, at one value of the params
 _NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
+_WORTH_COMPILING = 3e7  # numbers in a pass for each param, which take about a second
 _OTHER_MODE = 1e-4  # the share of a unit's mass that a mode must have to matter
 _SEARCHES, _FEW_SEARCHES = 16, 4  # for other modes, from draws of the prior
 
@@ -54,9 +56,12 @@ class Quadrature(Computed):
     floor: np.ndarray | None = None  # (units, dim): sds to add, so as to reach other modes
     refitted: bool = False  # whether this is one of many fits of the model
 
-    # If a finer rule is cheap, if it is not, and if there is none.
-    accuracies: ClassVar = (Accuracy(1e-3, 1e-3), Accuracy(0.05, 0.03), Accuracy(0.3, 0.1))
     overstatement: ClassVar = 1.0  # of a rule's error, by its difference from the one before
+
+    @property
+    def accuracies(self) -> tuple[Accuracy, ...]:
+        """If a finer rule is cheap, if it is not, and if there is none."""
+        return Accuracy(1e-3, 1e-3), Accuracy(0.05, 0.03), Accuracy(0.3, 0.1)
 
     @property
     def integration(self) -> Integration:
@@ -122,12 +127,25 @@ class Quadrature(Computed):
     def gradient(self) -> np.ndarray:
         return self._score(self.shares)
 
-    def _score(self, shares: np.ndarray) -> np.ndarray:
-        joint, z = self.joint, self.placement.points(self.rule.nodes)
+    def _weighted_points(self, shares: np.ndarray) -> np.ndarray:
+        z = self.placement.points(self.rule.nodes)
         if (empty := abs(shares) < _NO_WEIGHT).any():
             best = z[shares.argmax(0), np.arange(z.shape[1])]
             z = np.where(empty[..., None], best, z)
+        return z
+
+    def _score(self, shares: np.ndarray) -> np.ndarray:
+        joint, z = self.joint, self._weighted_points(shares)
         return joint.programs.weighted_score(joint.packing, self.theta, z, shares, self.refitted)
+
+    def unit_scores(self, basis: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        joint = self.joint
+        if joint.sites.has_series and basis.shape[1] * self.cost > _WORTH_COMPILING:
+            z, shares = self._weighted_points(self.shares), self.shares / self.weights
+            with suppress(TypeError):  # as forward mode raises at a custom_vjp
+                found = joint.programs.unit_scores(joint.packing, self.theta, z, shares, basis)
+                return finite(found)
+        return super().unit_scores(basis, steps)
 
     def _raw_moments(self) -> tuple[np.ndarray, np.ndarray]:
         x, shares, dim = self.rule.nodes, self.shares, self.dim
@@ -201,6 +219,10 @@ class Quadrature(Computed):
     def _is_cheap(self, level: int) -> bool:
         return self.affords(level) and self.size(level) * self.joint.cost <= CHEAP
 
+    def _shift(self, change: np.ndarray) -> float:
+        """The most standard errors by which this error in the gradient moves any estimate."""
+        return float(np.linalg.norm(change))
+
     def checked(self, axes: np.ndarray) -> Self | None:
         if self.objective == -math.inf:
             return None
@@ -210,7 +232,7 @@ class Quadrature(Computed):
         nats, shift = self.accuracies[1 - self._is_cheap(more - 1) if self.affords(more) else 2]
         accurate = self.error() < nats + rounding
         if accurate and axes.size:
-            change = np.linalg.norm((self.finer.gradient - self.gradient) @ axes)
+            change = self._shift((self.finer.gradient - self.gradient) @ axes)
             accurate = change / self.overstatement < shift + epsilon() ** 0.3
         if not accurate:
             return self.finer if self.affords(more) else None
@@ -301,8 +323,15 @@ class Quadrature(Computed):
         return found if found.objective > -math.inf else None
 
     def _first_level(self) -> int:
-        if not self.joint.structure.smooth or any(s.series for s in self.joint.sites.samples):
-            return len(rules.HERMITE)
-        return max(
-            1, sum(self.size(k) * self.joint.cost < _FREE for k in range(1, len(rules.HERMITE)))
-        )
+        rough = not self.joint.structure.smooth or self.joint.sites.has_series
+        return len(rules.HERMITE) if rough else self._level_for_smooth()
+
+    def _level_for_smooth(self) -> int:
+        levels = range(1, len(rules.HERMITE))
+        return max(1, sum(self.size(k) * self.joint.cost < _FREE for k in levels))
+
+    def while_flat(self) -> Self:
+        """With the fewer nodes that serve while every series is held flat."""
+        if self.dim == 1 or type(self) is not Quadrature or not self.joint.structure.smooth:
+            return self
+        return replace(self, level=min(self.level, self._level_for_smooth() + 1))

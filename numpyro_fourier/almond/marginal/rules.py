@@ -9,7 +9,7 @@ from scipy import special, stats
 from scipy.stats import qmc
 
 HERMITE = (3, 5, 7, 11, 15, 21)  # nodes on each axis; past these a trapezoidal rule does better
-_FIRST_TRAPEZOID = 32
+_FIRST_TRAPEZOID, _FIRST_IN_A_PLANE = 32, 24  # nodes on each axis
 _REACH = 0.25  # standard deviations for each node, so that a finer rule also sees further tails
 _FIRST_POINTS, _GROWTH = 128, 4
 _DEGREES = 5  # of the proposal, a Student's t, and more in many dimensions, where tails cost more
@@ -24,7 +24,11 @@ class Rule(NamedTuple):
 
 def quadrature_size(level: int, dim: int) -> int:
     beyond = level - len(HERMITE)
-    return (HERMITE[level] if beyond < 0 else _FIRST_TRAPEZOID * 2**beyond) ** dim
+    if beyond < 0:
+        return HERMITE[level] ** dim
+    if dim == 2:  # each level doubles the whole count, as on a line
+        return round(_FIRST_IN_A_PLANE * 2 ** (beyond / 2)) ** 2
+    return (_FIRST_TRAPEZOID * 2**beyond) ** dim
 
 
 @functools.lru_cache(32)
@@ -33,7 +37,7 @@ def quadrature(level: int, dim: int) -> Rule:
 
     Those suit tails that are not normal, kinks, and several modes.
     """
-    count = quadrature_size(level, 1)
+    count = round(quadrature_size(level, dim) ** (1 / dim))
     if level < len(HERMITE):
         x, weights = np.polynomial.hermite_e.hermegauss(count)
         logs = np.log(weights) + x**2 / 2

@@ -1,7 +1,9 @@
-"""A quadrature in which the params change nothing but a scalar prior that all units share.
+"""A quadrature in which the params change nothing but a prior that all units share.
 
 The likelihood at the nodes is then known once and for all. One evaluation of the model gives the
 prior at as many places as there are units, and a sparse matrix takes those to the integrals.
+In a plane, where nodes are many, a few other params may change the likelihood too. It is expanded
+in those, and the table is renewed as they move.
 """
 
 import math
@@ -13,10 +15,15 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_fourier.almond.backend import epsilon, finite, is_double
+from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.differences import Resolutions
+from numpyro_fourier.almond.marginal.expansion import Expansion
+from numpyro_fourier.almond.marginal.places import Grid
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
+from numpyro_fourier.almond.mcmc.draws import Rng
 
-_PLACES = 1000  # at least, so that cubic interpolation follows a series' highest frequencies
+# On each axis in one and two dimensions, so that cubics follow a series' highest frequencies.
+_PLACES = {1: 1000, 2: 112}
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
 # Of every free param at once, to see what it changes. In small units, the first are too far.
 _NUDGES = 0.01 ** np.arange(1, 7)
@@ -25,16 +32,21 @@ _MISMATCH = 0.01  # the mean relative error of interpolated changes, past which 
 _EXCESS = 0.5  # nats that the units may gain from a prior whose mass seems to be over 1
 _ROUNDING = 100  # times epsilon
 _MOST_ENTRIES = 2**26
+_MOST_RENEWALS = 6
+# Nats in an expansion's terms of second order: for a step to trust, and for standard errors.
+_TRUSTED, _SETTLED = 2.0, 0.005
 
 
 class Table(NamedTuple):
-    places: np.ndarray  # (rows, units, 1), ascending when flattened
+    places: np.ndarray  # (rows, units, dim): a grid when flattened, and then copies of a place
     widths: np.ndarray  # of the trapezoidal rule on those
     others: np.ndarray  # the log density there, less the prior
     matrix: sparse.csr_array  # from the prior at the places to each unit's integral
     offsets: np.ndarray  # the logarithms of what the matrix's rows were divided by
     position: np.ndarray
     free: np.ndarray
+    renewals: int
+    expansion: Expansion
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,12 +59,16 @@ class Tabulated(Quadrature):
     def _prior(self) -> tuple[np.ndarray, float]:
         """The density at the places, and the terms in no unit."""
         table, programs = self.table, self.joint.programs
-        units, rest = programs.at_nodes(self.joint.packing, self.theta, table.places)
-        return finite(np.exp(units / self.weights - table.others)).ravel(), float(rest[0])
+        theta = table.expansion.held(self.theta)
+        units, rest = programs.at_nodes(self.joint.packing, theta, table.places)
+        density = finite(np.exp(units / self.weights - table.others)).ravel()
+        return density[: len(table.widths)], float(rest[0])
 
     @cached_property
     def integrals(self) -> np.ndarray:
-        return np.log(self.table.matrix @ self._prior[0]) + self.table.offsets
+        table = self.table
+        held = np.log(table.matrix @ self._prior[0]) + table.offsets
+        return held + table.expansion.integrals(self.theta)
 
     @property
     def objective(self) -> float:
@@ -65,11 +81,13 @@ class Tabulated(Quadrature):
     def gradient(self) -> np.ndarray:
         table, density = self.table, self._prior[0]
         masses = density * (table.matrix.T @ (self.weights / (table.matrix @ density)))
-        z = np.where(masses != 0, table.places.ravel(), table.places.flat[masses.argmax()])
-        weights = masses.reshape(table.places.shape[:2]) / self.weights
-        return self.joint.programs.weighted_score(
-            self.joint.packing, self.theta, z.reshape(table.places.shape), weights
-        )
+        shape = table.places.shape[:2]
+        masses = np.pad(masses, (0, math.prod(shape) - len(masses))).reshape(shape)
+        heaviest = table.places[np.unravel_index(masses.argmax(), shape)]
+        z = np.where(masses[..., None] != 0, table.places, heaviest)
+        joint, theta = self.joint, table.expansion.held(self.theta)
+        found = joint.programs.weighted_score(joint.packing, theta, z, masses / self.weights)
+        return table.expansion.gradient(self.theta, found)
 
     @property
     def cost(self) -> float:
@@ -82,38 +100,45 @@ class Tabulated(Quadrature):
     def placed(self, tolerance: float = 0.0) -> Self:
         return self
 
+    def at(self, theta: np.ndarray, rng: Rng) -> Quadrature:  # type: ignore[override]
+        if self.table.expansion.size(theta) < _TRUSTED:
+            return self.nearby(theta)
+        found = self._plain.at(theta, rng)
+        return tabulated(found, self.table.free) if found.objective > -math.inf else found
+
+    @cached_property
+    def _plain(self) -> Quadrature:
+        return Quadrature(self.joint, self.theta, self.placement, self.level, self.floor)
+
     @cached_property
     def finer(self) -> Quadrature:  # type: ignore[override]
-        return Quadrature(self.joint, self.theta, self.placement, self.level, self.floor).finer
+        return self._plain.finer
+
+    def unit_scores(self, basis: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return Computed.unit_scores(self, basis, steps)
 
     def resolutions(self) -> Resolutions:
         # The model itself would take a hundred times as long over the matrix as the table does.
         return Resolutions([self], self.finer, None)
 
     def checked(self, axes: np.ndarray) -> Quadrature | None:  # type: ignore[override]
+        if self.table.expansion.size(self.theta) > _SETTLED:
+            return self._renewed()
         if (found := super().checked(axes)) is self:
             return self
+        if self.dim > 1 and self._plain.error() < self.error() / 2:
+            return self._renewed()  # the places have failed, and not the nodes
         return tabulated(self.finer, self.table.free) if found is self.finer else found
 
-
-def _cubic(at: np.ndarray, weights: np.ndarray, count: int) -> sparse.csr_array:
-    """For each row, the weighted sum of Lagrange's interpolations at fractional indices."""
-    first = np.clip(np.floor(at).astype(int) - 1, 0, count - 4)
-    t = at - first
-    a, b, c = t - 1, t - 2, t - 3
-    values = np.stack([-a * b * c / 6, t * b * c / 2, -t * a * c / 2, t * a * b / 6], -1)
-    entries = (values * weights[..., None]).ravel(), (first[..., None] + np.arange(4)).ravel()
-    found = sparse.csr_array((*entries, 4 * at.shape[1] * np.arange(len(at) + 1)), (len(at), count))
-    found.eliminate_zeros()
-    return found
+    def _renewed(self) -> Quadrature:
+        """A table is exact where it is made."""
+        plain, count = self._plain.placed(), self.table.renewals + 1
+        return plain if count > _MOST_RENEWALS else tabulated(plain, self.table.free, count)
 
 
-def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
-    """With a table, if the ``free`` params allow one."""
+def _nudged(marginal: Quadrature, free: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Other params, how they change the log prior at one chain, and whether anything else."""
     joint, theta, z = marginal.joint, marginal.theta, marginal.position[:1]
-    units, shares = z.shape[1], marginal.shares.T
-    if marginal.dim > 1 or units < 2 or not is_double() or 4 * shares.size > _MOST_ENTRIES:
-        return marginal
     direction = free * np.random.default_rng(0).standard_normal(len(theta))
     for nudge in _NUDGES:
         other = theta + nudge * direction
@@ -121,48 +146,55 @@ def tabulated(marginal: Quadrature, free: np.ndarray) -> Quadrature:
         if abs(np.diff(pair.prior, axis=0)).mean() < _NEARBY:
             break
     rest, size = pair.units - pair.prior, 1 + abs(pair.units[0]) + abs(pair.prior[0])
-    if not (abs(rest[1] - rest[0]) <= _ROUNDING * epsilon() * size).all():
+    same = (abs(rest[1] - rest[0]) <= _ROUNDING * epsilon() * size).all()
+    return other, np.diff(pair.prior, axis=0), not same
+
+
+def _direct(marginal: Quadrature, free: np.ndarray) -> np.ndarray:
+    """The free params of each site that changes more than the prior."""
+    space = marginal.joint.programs.space
+    owns = (free & space.marks(lambda x, name=site.name: x.name == name) for site in space.sites)
+    return sum((own for own in owns if own.any() and _nudged(marginal, own)[2]), 0 * free) > 0
+
+
+def tabulated(marginal: Quadrature, free: np.ndarray, renewals: int = 0) -> Quadrature:
+    """With a table, if the ``free`` params allow one."""
+    joint, theta, z = marginal.joint, marginal.theta, marginal.position[:1]
+    (_, units, dim), shares = z.shape, marginal.shares.T
+    if dim not in _PLACES or units < 2 or not is_double() or 4 * shares.size > _MOST_ENTRIES:
+        return marginal
+    direct = _direct(marginal, free) if dim > 1 else np.zeros_like(free)
+    other, actual, more = _nudged(marginal, free & ~direct)
+    if more or 2 * direct.sum() > free.sum():
         return marginal
 
-    nodes, likely = marginal.placement.points(marginal.rule.nodes)[..., 0].T, shares > _NEGLIGIBLE
-    count, (low, middle, high) = units * -(-_PLACES // units), np.quantile(z, [0.1, 0.5, 0.9])
-    # Evenly on a sinh scale, for the sake of outlying units.
-    ends = np.arcsinh(
-        (np.array([nodes[likely].min(), nodes[likely].max()]) - middle) / (high - low)
-    )
-    even, spacing = np.linspace(ends[0], ends[1], count, retstep=True)
-    places = (middle + (high - low) * np.sinh(even)).reshape(-1, units, 1)
-
-    def index(x: np.ndarray) -> np.ndarray:
-        found = (np.arcsinh((x - middle) / (high - low)) - ends[0]) / (ends[1] - ends[0])
-        return np.clip(finite(found), 0, 1) * (count - 1)
-
+    nodes = marginal.placement.points(marginal.rule.nodes).swapaxes(0, 1)
+    likely = shares > _NEGLIGIBLE
+    # On a line, places beyond the least number are free until they fill a row of the units.
+    count = units * -(-_PLACES[dim] // units) if dim == 1 else _PLACES[dim]
+    grid = Grid.over(marginal.position.reshape(-1, dim), nodes[likely], count, 0.1, 1 / dim)
+    places = np.pad(grid.places, ((0, -grid.size % units), (0, 0)), "edge").reshape(-1, units, dim)
     there = joint.evaluate(theta, places, prior=True)
-    at, prior = index(nodes), np.exp(there.prior).ravel()
+    logs = there.prior.ravel()[: grid.size]
     # Taking the prior out as it will be put back leaves the integrals here exactly as they are.
-    reader = _cubic(at.reshape(-1, 1), np.ones((at.size, 1)), count)
     # Beside a sharp edge the cubic may dip to nothing, which would inflate the likelihood.
-    floor = np.exp(np.interp(at.ravel(), np.arange(count), there.prior.ravel()))
-    density = np.maximum(reader @ prior, floor / 2)
-    likelihood = np.where(
-        likely & (density > 0).reshape(at.shape), shares / density.reshape(at.shape), 0
-    )
+    floor = np.exp(grid.read(logs, nodes[likely], cubic=False))
+    density, likelihood = np.maximum(grid.read(np.exp(logs), nodes[likely]), floor / 2), 0 * shares
+    likelihood[likely] = np.where(density > 0, shares[likely] / density, 0)
     table = Table(
         places,
-        (high - low) * spacing * np.cosh(even),
+        grid.volumes(grid.places),
         there.units - there.prior,
-        _cubic(at, likelihood, count),
+        grid.sums(nodes, likelihood),
         marginal.integrals,
         marginal.position,
         free,
+        renewals,
+        Expansion(marginal, direct),
     )
     found = Tabulated(joint, theta, marginal.placement, marginal.level, marginal.floor, table=table)
     # The table must give the change that the model itself gives at one chain.
-    read = _cubic(index(z[0]), np.ones((units, 1)), count)
-    guess, actual = (
-        np.log(read @ found.nearby(other)._prior[0] / (read @ prior)),
-        np.diff(pair.prior, axis=0),
-    )
-    shared = abs(guess - actual).mean() <= _MISMATCH * abs(actual).mean()
+    after, before = (grid.read(x, z[0]) for x in (found.nearby(other)._prior[0], np.exp(logs)))
+    shared = abs(np.log(after / before) - actual).mean() <= _MISMATCH * abs(actual).mean()
     usable = np.isfinite(table.others).all() and found.objective > -math.inf
     return found if shared and usable else marginal

@@ -116,7 +116,7 @@ class Programs:
         """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
         leaves, treedef, ready = self._flat
         if fn not in ready:
-            hot = fn in (_evaluations, _products, _tangents, _at_nodes, _weighted_scores)
+            hot = fn in _HOT
             ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs, hot=hot)
         return ready[fn]
 
@@ -182,12 +182,12 @@ class Programs:
 
     @property
     def _nodes_at_once(self) -> int:
-        size = self.sites.size * (_SERIES if any(s.series for s in self.sites.samples) else 1)
+        size = self.sites.size * (_SERIES if self.sites.has_series else 1)
         return 2 ** int(np.clip(np.log2(_NODES_SIZE / size), 0, np.log2(_MOST_NODES)))
 
     def _are_few(self, nodes: int) -> bool:
         """Whether the general programs serve these nodes sooner than their own would compile."""
-        small = self.width > _BLOCK and not any(site.series for site in self.sites.samples)
+        small = self.width > _BLOCK and not self.sites.has_series
         return small and 0 < nodes * self.space.size <= _FEW_CALLS * self.width
 
     def prepare_nodes(self, packing: Packing, nodes: int) -> None:
@@ -226,6 +226,22 @@ class Programs:
         once = np.eye(1, len(z))[0]  # the terms in no unit are the same in every row
         shared, width = (packing, theta), self._nodes_at_once
         return self.run(_weighted_scores, z, weights, once, shared=shared, width=width).sum(0)
+
+    def unit_scores(
+        self, packing: Packing, theta: Array, z: Array, weights: Array, basis: Array
+    ) -> Array:
+        """As ``weighted_score``, by column and unit. The columns share each term's own value."""
+        padded = np.pad(basis.T, ((0, self.space.size - basis.shape[1]), (0, 0)))
+        width, total = max(1, self._nodes_at_once // 2), np.zeros((len(padded), z.shape[1]))
+        if spare := -len(z) % width:
+            z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
+
+        def add(found: np.ndarray) -> np.ndarray:
+            np.add(total, found[0], out=total)
+            return np.zeros(1)
+
+        self.run(_unit_scores, z, weights, shared=(packing, theta, padded), width=width, reduce=add)
+        return total[: basis.shape[1]]
 
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
@@ -362,6 +378,15 @@ def _weighted_scores(
     return programs.gradient(total, theta)[0][0][None]
 
 
+def _unit_scores(
+    programs: Programs, packing: Packing, theta: Array, rows: Array, z: Array, weights: Array
+) -> Array:
+    def units(theta: Array) -> Array:
+        return (weights * _at_nodes(programs, packing, theta, z)[0]).sum(0)
+
+    return jax.vmap(lambda row: jax.jvp(units, (theta,), (row,))[1])(rows)[None]
+
+
 def _redraw(programs: Programs, theta: Array, z: Params, seed: Array, fresh: Array) -> Params:
     marks = {site.name: fresh[k] for k, site in enumerate(programs.sites.latents)}
     reader = programs.reader(programs.space.unravel(theta), z, seed, fresh=marks)
@@ -385,3 +410,4 @@ def _evaluations(programs: Programs, index: Array, theta: Array, z: Params) -> V
 
 _curvatures, _redraws, _tangents = _by_row(_curvature), _by_row(_redraw), _by_row(_tangent)
 _products, _at_nodes = _by_row(_product, shared=2), _by_row(_at_node, shared=2)
+_HOT = (_evaluations, _products, _tangents, _at_nodes, _weighted_scores, _unit_scores)

@@ -82,6 +82,10 @@ class Sites:
     def of_kind(self, kind: str) -> tuple[Site, ...]:
         return tuple(site for site in self.samples if site.kind == kind)
 
+    @property
+    def has_series(self) -> bool:
+        return any(site.series for site in self.samples)
+
     @cached_property
     def latents(self) -> tuple[Site, ...]:
         return self.of_kind("latent")

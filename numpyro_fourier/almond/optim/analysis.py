@@ -20,7 +20,7 @@ from numpyro_fourier.almond.optim.tolerances import (
 )
 
 MAX_REPORTED = 1024
-MAX_NUISANCE, _SUBSPACE = 128, 32
+MAX_NUISANCE, _SUBSPACE = 192, 32
 _WORK = 3e8  # numbers to evaluate before settling for the error reached
 _TRUSTED = 0.03  # the relative noise at which the observed information and BHHH count alike
 _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable

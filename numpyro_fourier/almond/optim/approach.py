@@ -93,8 +93,9 @@ class Approach:
     @property
     def newton(self) -> bool:
         """Whether Newton's steps serve. In a large unit, a series' score is too noisy for them."""
-        series = any(site.series for site in self.joint.sites.samples)
-        return self._newton and not (series and self.joint.structure.pattern is not None)
+        return self._newton and not (
+            self.joint.sites.has_series and self.joint.structure.pattern is not None
+        )
 
     def first(self) -> Marginal:
         state = self.progress.state
@@ -104,21 +105,29 @@ class Approach:
         if not (found := choice.computed(joint, state.average, state.position)):
             self.compute = False
             return self.by_chains()
+        flat = self.nuisance.any() and not state.average[self.nuisance].any()
         given, directions = found, directions_of(found, state.free, self.rng)
-        found = restarts.in_the_datas_units(given, directions, self.rng)
+        if flat and isinstance(found, Quadrature):
+            found = found.while_flat()
+        found = restarts.in_the_datas_units(found, directions, self.rng)
         self.starts = given, found.theta
-        if self.nuisance.any() and not state.average[self.nuisance].any():
-            return self._from_flat_series(found)
+        if flat:
+            return self._from_flat_series(found, getattr(given, "level", 0))
         return self.by_climbing(self._tabulated(found))
 
     def _tabulated(self, marginal: Computed) -> Computed:
-        if type(marginal) is Quadrature and any(x.series for x in self.joint.sites.samples):
-            later = tabulated(marginal.finer, self.progress.state.free)
-            return later if later is not marginal.finer else marginal
+        if type(marginal) is Quadrature and self.joint.sites.has_series:
+            # On a line, more nodes cost a table next to nothing.
+            source = marginal.finer if marginal.dim == 1 else marginal
+            later = tabulated(source, self.progress.state.free)
+            return later if later is not source else marginal
         return marginal
 
-    def _from_flat_series(self, marginal: Computed) -> Marginal:
-        """The other params go first, or a series would do their work and end at a poor maximum."""
+    def _from_flat_series(self, marginal: Computed, level: int) -> Marginal:
+        """The other params go first, or a series would do their work and end at a poor maximum.
+
+        From then on a quadrature has at least this ``level``.
+        """
         free, rng, curvature = self.progress.state.free & ~self.nuisance, self.rng, None
         while True:
             marginal = self.unchecked(marginal, free)
@@ -134,10 +143,15 @@ class Approach:
                 break
             assert isinstance(higher.marginal, Computed)
             self.record(marginal := higher.marginal)
+        if isinstance(marginal, Quadrature) and marginal.level < level:
+            marginal = replace(marginal, level=level).placed()
         marginal = self._tabulated(marginal)
-        for pair in smoothness.rivals(self.joint):
-            # Either can do the other's work, so each has a maximum at which the other is flat.
-            ends = (self._smoothed(marginal, site) for site in pair)
+        # Either of a pair can do the other's work, so each has a maximum with the other flat.
+        groups: list[tuple[int | None, ...]] = [*smoothness.rivals(self.joint)]
+        if not groups and self.joint.packing.dim > 1 and smoothness.is_chosen(self.joint):
+            groups = [(None,)]  # a check of the rule is too costly to spend on a passing smoothness
+        for group in groups:
+            ends = (self._smoothed(marginal, site) for site in group)
             best, self.smoothing = max(ends, key=lambda end: smoothness.log_evidence(end[0]))
             assert isinstance(best.marginal, Computed)
             self.record(marginal := best.marginal)
@@ -155,13 +169,17 @@ class Approach:
         self.set_strengths(strengths)
         return marginal.finer.finer.of(joint.with_programs(strengths=strengths))
 
-    def _smoothed(self, marginal: Computed, flat: int) -> tuple[Analysis, smoothness.Search]:
-        """The maximum under the best smoothness, with the strongest at the site ``flat``."""
+    def _smoothed(self, marginal: Computed, flat: int | None) -> tuple[Analysis, smoothness.Search]:
+        """The maximum under the best smoothness, with the strongest at any site ``flat``."""
         joint, free, search = marginal.joint, self.progress.state.free, smoothness.Search()
         strengths = np.array(joint.programs.strengths)
-        strengths[flat] = smoothness.STRONGEST
+        if flat is not None:
+            strengths[flat] = smoothness.STRONGEST
         marginal = self.unchecked(marginal.of(joint.with_programs(strengths=strengths)), free)
         directions = directions_of(marginal, free, self.rng)
+        if flat is None:  # so many params outrun the climb's own idea of their curvature
+            curvature = curvature_of(by_score_squares(marginal, directions))
+            marginal = self.unchecked(marginal, free, curvature)
         while changed := search.retuned(analysis := by_score_squares(marginal, directions), flat):
             assert isinstance(changed.marginal, Computed)
             marginal = self.unchecked(changed.marginal, free, curvature_of(changed))

@@ -16,6 +16,7 @@ _NO_SLOPE = 1e-3  # nats for a factor of e in a scale. In the data's units each 
 _FAR_OFF = 20.0  # the factor by which a scale is too small, beyond which climbing is unsafe
 _ACCURATE = 0.1  # nats. A scale that runs off leaves any rule behind
 _MOST_WALKS = 8
+_CLEAR = 1.0  # a correlation of about 0.7, on its unconstrained scale
 _ASIDE = 3.0  # complete-data standard errors, at which terms of fourth order have a gradient
 # Each row that is fitted exactly gains a nat as its scale falls by e, or half for a variance.
 _EXACT_SLOPE = 0.45
@@ -115,20 +116,29 @@ def off_a_saddle(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
 
 
 def mirrored(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
-    """A higher point, where correlations of the wrong sign have driven their scale to zero."""
+    """A higher point, where correlations of the wrong sign or none hold their scale at zero."""
     solution, directions, marginal = analysis.solution, analysis.directions, here.marginal
     loose = directions.bounded & (solution.boundary | solution.singular | analysis.vague)
     if directions.has_nuisances or not (isinstance(marginal, Computed) and loose.sum() > 1):
         return None
-    scales, start = scales_among(marginal, directions), marginal
-    for axis in directions.basis.T[loose & ~scales] if (loose & scales).any() else ():
-        other = start.at(start.theta - 2 * (start.theta @ axis) * axis, rng)
-        start = other if other.objective > marginal.objective - tolerances.SAFE_GAIN else start
-    if start is marginal:
+    scales = scales_among(marginal, directions)
+    if not (loose & scales).any():
         return None
-    for axis in directions.basis.T[loose & scales][:_MOST_WALKS]:
-        start = _walked(start, axis, rng)
-    return _climbed(start, directions, here, rng, _NO_SLOPE)
+    axes = directions.basis[:, : directions.reported].T
+    now = axes[loose & ~scales] @ marginal.theta
+    weak, uphill = abs(now) < _CLEAR, np.copysign(_CLEAR, axes[loose & ~scales] @ marginal.gradient)
+    for sign in (1, -1)[: 1 + weak.any()]:  # beside so small a scale, the slope may be rounding
+        start, moves = marginal, np.where(weak, sign * uphill, -now) - now
+        for move in axes[loose & ~scales] * moves[:, None]:
+            other = start.at(start.theta + move, rng)
+            start = other if other.objective > marginal.objective - tolerances.SAFE_GAIN else start
+        if start is marginal:
+            continue
+        for axis in axes[loose & scales][:_MOST_WALKS]:
+            start = _walked(start, axis, rng)
+        if found := _climbed(start, directions, here, rng, _NO_SLOPE):
+            return found
+    return None
 
 
 def collapsed(marginal: Computed, directions: Directions) -> np.ndarray | None:

@@ -9,20 +9,22 @@ import numpy as np
 from numpyro_fourier.almond.model.compilation import jitted, to_model
 from numpyro_fourier.almond.model.distributions import distribution
 from numpyro_fourier.almond.model.programs import Programs
+from numpyro_fourier.columns import check_grid
 
 _AT_ONCE = 2**20  # values of the density
 
 
 def _root(programs: Programs, theta: jax.Array, grid: jax.Array, site: str) -> jax.Array:
     found = distribution(programs, programs.space.constrain(programs.space.unravel(theta)), site)
-    if found.shape() or found.is_discrete:
+    if found.batch_shape or found.event_dim > 1 or found.is_discrete:
         raise ValueError(
-            f"A band is for one continuous scalar distribution, and site '{site}' has a "
+            f"A band is for one continuous scalar or vector distribution, and site '{site}' has a "
             f"{type(found).__name__} of shape {found.shape()}. Write it as a shift and a "
             "scale of one shared distribution, and name that site."
         )
+    check_grid(grid, found.event_shape)
     inside = found.support(grid)
-    safe = jnp.where(inside, grid, found.support.feasible_like(grid))
+    safe = jnp.where(inside.T, grid.T, found.support.feasible_like(grid).T).T
     return jnp.where(inside, jnp.exp(found.log_prob(safe) / 2), 0.0)
 
 

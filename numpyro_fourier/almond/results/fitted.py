@@ -45,8 +45,8 @@ _SLOPE_STEP = 0.02  # standard errors, over which a derived quantity is as good 
 _NORMAL_SHAPE = (
     "The uncertainty in the series' shape is from a normal approximation here, which is too wide "
     "where its density is near zero. Its posterior is drawn only for one site of independent "
-    "scalar latents that share the prior, without robust or integrate_out. Otherwise use "
-    "fourier_sample with NUTS."
+    "latents, scalars or pairs, that share the prior, without robust or integrate_out. Otherwise "
+    "use fourier_sample with NUTS."
 )
 
 
@@ -455,11 +455,12 @@ class ALMONDFit:
     def band(self, site: str, grid: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Pointwise lower and upper limits for the density at a site, at the values in ``grid``.
 
+        For a site of vectors, ``grid`` has a row for each point.
         They allow for the uncertainty in the params, and in any smoothness that the fit chose.
         """
         points, reach = np.asarray(as_numpy(grid, "grid"), float), normal_quantile(prob)
-        if points.ndim != 1 or np.isnan(points).any():
-            raise ValueError("`grid` must be a vector of values, none of them NaN.")
+        if points.ndim not in (1, 2) or np.isnan(points).any():
+            raise ValueError("`grid` must be a vector of values or rows of points, with no NaN.")
         self._root()
         if shapes := self._shapes():
             thetas = shapes.thetas(shapes.settled().steps)

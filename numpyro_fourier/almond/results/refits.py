@@ -80,7 +80,7 @@ class Refit:
         """
         joint, state = self.chains.joint, self.state
         nuisance = state.free & state.space.marks(lambda site: site.nuisance)
-        if any(site.series for site in joint.sites.samples) and not is_projected(nuisance):
+        if joint.sites.has_series and not is_projected(nuisance):
             first = start.read_params(joint.programs.call, np.random.default_rng(0), None, "")[1]
             self.state = replace(state, theta=np.where(nuisance, first, state.theta))
             joint = joint.with_programs(strengths=np.ones_like(joint.programs.strengths))

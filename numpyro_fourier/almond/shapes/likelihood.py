@@ -1,10 +1,12 @@
-"""The marginal likelihood as a function of a scalar prior's values, without running the model.
+"""The marginal likelihood as a function of a prior's values, without running the model.
 
 Each unit's likelihood is tabulated once. A param that shifts or scales the latent moves the prior
 in its place, which is exact. Whatever else a param does is kept to second order.
 """
 
 import itertools
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to
 
-from numpyro_fourier.almond.backend import epsilon, finite
+from numpyro_fourier.almond.backend import epsilon, finite, namespace
 from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal.places import Grid
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.distributions import distribution
 from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.optim.analysis import Analysis
 
-_LEVEL = len(rules.HERMITE) + 2  # 128 nodes, since draws of the prior are rougher than its estimate
-_PLACES, _PER_COEFFICIENT = 192, 8  # for the prior: several to the shortest wave of the series
-_REACH = 20.0  # sds that the places span at least, so that a draw keeps its mass among them
+# By dimension. There are many nodes, since draws of the prior are rougher than its estimate.
+_LEVEL = {1: len(rules.HERMITE) + 2, 2: len(rules.HERMITE) + 1}
+_PLACES = {1: 192, 2: 40}  # on each axis: several to the shortest wave of the series
+_PER_COEFFICIENT = 8  # places on a line
+_REACH = {1: 20.0, 2: 5.0}  # sds that the places span at least, so that a draw keeps its mass
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
 _EXACT_UNITS = 512  # the most informative. Each of the rest changes so little as to be quadratic
 _ROUNDING = 100  # times epsilon
@@ -34,10 +39,12 @@ class Table(NamedTuple):
 
     theta: np.ndarray
     basis: np.ndarray
-    places: np.ndarray
+    places: np.ndarray  # (count, dim)
     log_widths: np.ndarray
     centre: np.ndarray
-    affine: np.ndarray  # from x to the latent's shift, and the log of its stretch about the centre
+    affine: (
+        np.ndarray
+    )  # from x to the latent's shift, and the log of its linear map about the centre
     rows: np.ndarray  # from q to the likelihoods of some units, over those at the estimates
     weights: np.ndarray
     linear: np.ndarray  # with `quadratic`, the expansion in q of all other units
@@ -48,8 +55,12 @@ class Table(NamedTuple):
 
     def latents(self, x: Any, places: Any) -> Any:
         """The values at which the likelihood under ``x`` is that of ``places`` at the estimates."""
-        shift, stretch = self.affine @ x
-        return self.centre + (places - self.centre - shift) * np.e**-stretch
+        xp, dim = namespace(x), len(self.centre)
+        found, identity = (self.affine @ x).reshape(1 + dim, dim), np.eye(dim, dtype=x.dtype)
+        half, shear = xp.exp(-found[1:].diagonal() / 2), identity - found[1:] * (1 - identity)
+        return self.centre + (
+            (places - self.centre - found[0])[..., None] * (half[:, None] * shear * half)
+        ).sum(-2)
 
 
 def log_likelihood(programs: Programs, table: Table, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -57,7 +68,7 @@ def log_likelihood(programs: Programs, table: Table, x: jax.Array) -> tuple[jax.
     space, z = programs.space, table.latents(x, table.places)
     params = space.constrain(space.unravel(table.theta + table.basis @ x))
     prior = distribution(programs, params, programs.sites.latents[0].name)
-    transform = biject_to(prior.support)
+    transform, z = biject_to(prior.support), z.reshape(-1, *prior.event_shape)
     logs = prior.log_prob(transform(z)) + transform.log_abs_det_jacobian(z, transform(z))
     q = jax.nn.softmax(logs + table.log_widths)
     units = table.weights @ jnp.log(table.rows @ q) + q @ (table.linear - table.quadratic @ q / 2)
@@ -67,28 +78,24 @@ def log_likelihood(programs: Programs, table: Table, x: jax.Array) -> tuple[jax.
 class Nodes(NamedTuple):
     """Of shape (units, nodes). A node's posterior weight is its likelihood times the mass there."""
 
-    values: np.ndarray
-    at: np.ndarray  # among the places, with a fraction
+    values: np.ndarray  # with a last axis for the coordinates
+    grid: Grid
     likelihood: np.ndarray
 
-    def spread(self, values: np.ndarray, count: int) -> np.ndarray:
-        """For each unit, these values shared between the two places beside each node."""
-        first = np.minimum(self.at.astype(int), count - 2)
-        upper, size = values * (self.at - first), len(first) * count
-        at = (first + count * np.arange(len(first))[:, None]).ravel()
-        found = np.bincount(at, (values - upper).ravel(), size)
-        return (found + np.bincount(at + 1, upper.ravel(), size)).reshape(-1, count)
+    def spread(self, weights: np.ndarray) -> np.ndarray:
+        """For each unit, these weights shared between the places beside each node."""
+        return self.grid.sums(self.values, weights, cubic=False).toarray()
 
     def draws(self, masses: np.ndarray, rng: Rng) -> np.ndarray:
         """A node of every unit, for each row of the prior's masses."""
-        nearest, likelihood = np.rint(self.at.T).astype(np.intp, "C"), self.likelihood.T.copy()
+        nearest, likelihood = self.grid.nearest(self.values).T.copy(), self.likelihood.T.copy()
         units, found = np.arange(len(self.values)), []
         for q in masses:
             sums = q.take(nearest) * likelihood
             for before, row in itertools.pairwise(sums):  # twice as fast as cumsum
                 row += before
             chosen = (sums < sums[-1] * rng.random(len(units))).sum(0)
-            found.append(self.values[units, chosen, None])
+            found.append(self.values[units, chosen])
         return np.stack(found)
 
 
@@ -100,11 +107,16 @@ class Tabulation(NamedTuple):
 
 
 def _quadrature(analysis: Analysis) -> Quadrature | None:
-    """None unless the latents are scalars under one prior that a series shapes."""
+    """None unless the latents are scalars or pairs under one prior that a series shapes."""
     marginal = analysis.marginal
     joint, theta, programs = marginal.joint, marginal.theta, marginal.joint.programs
     site, *others = joint.sites.latents
-    if others or joint.packing.dim > 1 or not site.drawable or joint.packing.num_units < 2:
+    if (
+        others
+        or (dim := joint.packing.dim) not in _PLACES
+        or not site.drawable
+        or joint.packing.num_units < 2
+    ):
         return None
     params = programs.space.params(theta)
     try:
@@ -114,14 +126,15 @@ def _quadrature(analysis: Analysis) -> Quadrature | None:
     for series in (site.series for site in joint.sites.samples if site.series):
         params[f"{series.name}_coefs"] = params[f"{series.name}_coefs"] + 1
     priors.append(distribution(programs, params, site.name))
-    if priors[0].shape() or all(map(np.array_equal, *map(jax.tree.leaves, priors))):
+    shared = not priors[0].batch_shape and math.prod(priors[0].event_shape) == dim
+    if not shared or all(map(np.array_equal, *map(jax.tree.leaves, priors))):
         return None
     found = marginal if isinstance(marginal, Quadrature) else None
     if not (found := found or Quadrature.about(joint, theta, marginal.position[:1])):
         return None
     kept = [site.kind != "penalty" for site in joint.sites.samples]
     joint = joint.with_programs(strengths=programs.strengths * kept)
-    found = Quadrature(joint, theta, found.placement, max(found.level, _LEVEL), found.floor)
+    found = Quadrature(joint, theta, found.placement, max(found.level, _LEVEL[dim]), found.floor)
     return found.placed() if found.affords(found.level) else None
 
 
@@ -142,16 +155,14 @@ def _is_direct(marginal: Quadrature, step: np.ndarray) -> tuple[bool, bool]:
     return in_units, not abs(later - rest) <= limit * (size.sum() + abs(rest))
 
 
-def _places(marginal: Quadrature, values: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """Even on a sinh scale: the places, their widths, and each value's index and width."""
-    low, middle, high = np.quantile(marginal.position, [0.16, 0.5, 0.84])
-    sd = (high - low) / 2
-    t = np.arcsinh((values - middle) / sd)
-    likely, least = t[marginal.shares.T > _NEGLIGIBLE], np.arcsinh(_REACH)
-    ends = min(likely.min(), -least), max(likely.max(), least)
-    even, spacing = np.linspace(*ends, count, retstep=True)
-    widths = (sd * spacing * np.cosh(x) for x in (even, t))
-    return middle + sd * np.sinh(even), next(widths), (t - ends[0]) / spacing, next(widths)
+def _grid(marginal: Quadrature, values: np.ndarray, coefficients: int) -> Grid:
+    dim, likely = marginal.dim, values[marginal.shares.T > _NEGLIGIBLE]
+    count = max(_PLACES[dim], _PER_COEFFICIENT * coefficients * (dim == 1))
+    grid = Grid.over(marginal.position.reshape(-1, dim), likely, count, 0.16, 0.5)
+    least = np.arcsinh(_REACH[dim])
+    return replace(grid, 
+        ends=np.array([np.minimum(grid.ends[0], -least), np.maximum(grid.ends[1], least)])
+    )
 
 
 def tabulate(analysis: Analysis, chosen: np.ndarray) -> Tabulation | None:
@@ -160,37 +171,37 @@ def tabulate(analysis: Analysis, chosen: np.ndarray) -> Tabulation | None:
         return None
     theta, weights, basis = marginal.theta, marginal.weights, analysis.directions.basis[:, chosen]
     z, size = marginal.placement.points(marginal.rule.nodes), basis.shape[1]
-    count = max(_PLACES, _PER_COEFFICIENT * (len(chosen) - analysis.directions.reported))
-    values, shares, logs = z[..., 0].T, marginal.shares.T, _likelihoods(marginal, theta, z)[0]
-    places, widths, index, own_widths = _places(marginal, values, count)
+    values, shares, logs = z.swapaxes(0, 1), marginal.shares.T, _likelihoods(marginal, theta, z)[0]
+    grid, dim = _grid(marginal, values, len(chosen) - analysis.directions.reported), marginal.dim
     offsets = marginal.placement.log_volume() - marginal.integrals
-    likelihood = np.exp(logs + marginal.rule.log_weights + offsets[:, None]) / own_widths
-    inside = (index >= 0) & (index <= count - 1)
-    nodes = Nodes(values, np.clip(index, 0, count - 1), finite(likelihood) * inside)
-    rows = nodes.spread(nodes.likelihood, count)
+    likelihood = np.exp(logs + marginal.rule.log_weights + offsets[:, None]) / grid.volumes(values)
+    nodes = Nodes(values, grid, finite(likelihood) * grid.holds(values))
+    rows = nodes.spread(nodes.likelihood)
 
-    mean = np.average((shares * values).sum(1), weights=weights)
+    mean = np.average((shares[..., None] * values).sum(1), 0, weights)
     # A model's own scale stretches about zero, unless the latents lie far from there.
-    centre = mean * (abs(mean) > marginal.position.std())
+    centre = mean * (abs(mean) > marginal.position.std((0, 1)))
     scale = analysis.information.scale[chosen]
-    steps, direct = (
-        epsilon() ** 0.3 / scale,
-        np.array([_is_direct(marginal, x) for x in (basis / scale).T]),
-    )
-    affine, cross = np.zeros((2, size)), np.zeros((size, count))
+    steps = epsilon() ** 0.3 / scale
+    direct = np.array([_is_direct(marginal, x) for x in (basis / scale).T])
+    affine, cross = np.zeros((dim + dim**2, size)), np.zeros((size, grid.size))
     if direct[:, 0].any():
-        nudge = epsilon() ** 0.3 * marginal.placement.factor[:, 0]
-        moving = finite(_likelihoods(marginal, theta, z + nudge)[0] - logs) / nudge
-        features = np.stack([moving, moving * (values - centre)])
-        heavy = (features * shares * weights[:, None]).reshape(2, -1)
-        regression = np.linalg.pinv(heavy @ features.reshape(2, -1).T, hermitian=True) @ heavy
+        nudges = epsilon() ** 0.3 * np.linalg.norm(marginal.placement.factor, axis=2).T[..., None]
+        moved = (_likelihoods(marginal, theta, z + x)[0] for x in nudges * np.eye(dim)[:, None])
+        moving = finite(np.array(list(moved)) - logs) / nudges
+        features = np.concatenate(
+            [moving, *(moving * x for x in np.moveaxis(values - centre, -1, 0))]
+        )
+        heavy = (features * shares * weights[:, None]).reshape(len(affine), -1)
+        squares = heavy @ features.reshape(len(affine), -1).T
+        regression = np.linalg.pinv(squares, hermitian=True) @ heavy
     for k in np.flatnonzero(direct[:, 0]):
         there = _likelihoods(marginal, theta + steps[k] * basis[:, k], z)[0]
         score = finite(there - logs) / steps[k]
         affine[:, k] = regression @ score.ravel()
         score -= np.tensordot(affine[:, k], features, 1)
         score -= (shares * score).sum(1, keepdims=True)
-        cross[k] = weights @ nodes.spread(nodes.likelihood * score, count)
+        cross[k] = weights @ nodes.spread(nodes.likelihood * score)
 
     # A unit says the more, the further its posterior is from the prior.
     order = np.argsort(-(shares * nodes.likelihood).sum(1))
@@ -198,9 +209,9 @@ def tabulate(analysis: Analysis, chosen: np.ndarray) -> Tabulation | None:
     table = Table(
         theta,
         basis,
-        places,
-        np.log(widths),
-        np.asarray(centre),
+        grid.places,
+        np.log(grid.volumes(grid.places)),
+        centre,
         affine,
         rows[exact],
         weights[exact],

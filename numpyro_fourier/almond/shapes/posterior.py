@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import biject_to, constraints
 
 from numpyro_fourier import hamiltonian
 from numpyro_fourier.almond.backend import epsilon
@@ -32,6 +33,14 @@ class _Prior(NamedTuple):
     series: np.ndarray  # the diagonal of each penalty whose strength is free, at a strength of 1
     known: np.ndarray  # about how much the data add to that diagonal
     scale: np.ndarray
+    proper: np.ndarray  # 1, or 0 to leave out the prior on correlations
+
+
+def _on_correlations(programs: Programs, theta: jax.Array) -> Any:
+    """A uniform prior. The likelihood does not vanish at 1, so a flat one on a logit ends there."""
+    space, kinds = programs.space, (constraints.corr_matrix, constraints.corr_cholesky)
+    pairs = ((biject_to(space.constraints[name]), x) for name, x in space.unravel(theta).items())
+    return sum(f.log_abs_det_jacobian(x, f(x)).sum() for f, x in pairs if f.codomain in kinds)
 
 
 def _log_posterior(programs: Programs, table: Table, prior: _Prior, y: jax.Array) -> tuple:
@@ -44,6 +53,7 @@ def _log_posterior(programs: Programs, table: Table, prior: _Prior, y: jax.Array
     value, q = log_likelihood(programs, table, x)
     total = value + x @ (prior.gradient - prior.precision @ x / 2) + jnp.log(sds).sum()
     total += ((prior.series > 0).sum(1) @ levels - penalty @ (y * sds) ** 2) / 2
+    total += prior.proper * _on_correlations(programs, table.theta + table.basis @ x)
     return total - 2 * jnp.logaddexp(logits / 2, -logits / 2).sum(), (x, q, value)
 
 
@@ -98,8 +108,11 @@ class ShapePosterior:
     def _agreement(self) -> hamiltonian.Agreement:
         """In the density, and in the params that the likelihood reads."""
         steps, masses, _ = self._by_chain
-        watched = hamiltonian.watched_cdf(masses), steps[..., self.tabulation.direct]
-        return hamiltonian.agreement(np.concatenate(watched, -1))
+        orders = self.tabulation.table.places.T.argsort()
+        margins = [hamiltonian.watched_cdf(masses[..., order]) for order in orders]
+        return hamiltonian.agreement(
+            np.concatenate([*margins, steps[..., self.tabulation.direct]], -1)
+        )
 
     def _scatter(self) -> float:
         """Of the table's log-likelihood about the model's own."""
@@ -154,7 +167,7 @@ def _prior(analysis: Analysis, chosen: np.ndarray, origin: np.ndarray) -> tuple[
     levels = np.clip(np.log(now) / np.log(smoothness.STRONGEST), -_INSIDE, _INSIDE)
     penalty = smoothness.STRONGEST**levels @ rows
     start = np.r_[origin * np.sqrt(penalty + known), 2 * np.arctanh(levels)]
-    return _Prior(origin, gradient, precision, rows, known, scale), start
+    return _Prior(origin, gradient, precision, rows, known, scale, np.ones(())), start
 
 
 def _completed(
@@ -167,7 +180,7 @@ def _completed(
         analysis.marginal.joint.programs.strengths,
     )
     flat = prior._replace(
-        gradient=0 * prior.gradient, precision=0 * prior.precision, series=0 * prior.series
+        **{name: 0 * getattr(prior, name) for name in ("gradient", "precision", "series", "proper")}
     )
     step = epsilon() ** 0.2
     y = np.pad(step * np.eye(size), ((0, 0), (0, len(prior.series))))

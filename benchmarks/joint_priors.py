@@ -1,0 +1,179 @@
+"""Learned priors for vectors: beside a normal mixture, and in three mixed models.
+
+The study of electricity suppliers needs Huber and Train's (2001) choices, as the file
+electricity_long.csv of the Python package xlogit has them.
+"""
+
+import argparse
+import time
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from scipy import special
+
+import numpyro_fourier as nf
+from benchmarks import almond_paper
+from problems import joint_priors
+from problems.joint_priors import NOISE, TRUTHS
+from problems.normal_means import distances, empirical_cdf
+
+COMPONENTS = (1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8)  # each from a start of its own
+EM_STEPS = 200
+HELD_OUT, TRUE_DRAWS = 4000, 20_000
+AXIS = np.linspace(-9, 11, 161)
+PRIORS = {"learned": nf.learned_prior, "normal": joint_priors.correlated_normal}
+ALMOND = nf.ALMOND(joint_priors.noisy_vectors)
+
+
+def _log_joint(x, weights, means, covariances):
+    inverse = np.linalg.inv(covariances + NOISE**2 * np.eye(2))
+    offsets = x - means[:, None]
+    pulls = offsets @ inverse
+    constant = np.log(weights / (2 * np.pi)) + np.linalg.slogdet(inverse)[1] / 2
+    return constant[:, None] - (pulls * offsets).sum(-1) / 2, pulls, inverse
+
+
+def _by_em(x, count, rng):
+    weights, means = np.ones(count) / count, x[rng.choice(len(x), count, replace=False)]
+    covariances = np.tile(np.cov(x.T) / count, (count, 1, 1))
+    for _ in range(EM_STEPS):
+        logs, pulls, inverse = _log_joint(x, weights, means, covariances)
+        shares = special.softmax(logs, 0)
+        weights, latents = shares.mean(1), means[:, None] + pulls @ covariances
+        shares = (shares / shares.sum(1, keepdims=True))[..., None]
+        means = (shares * latents).sum(1)
+        offsets = latents - means[:, None]
+        left = covariances - covariances @ inverse @ covariances
+        covariances = (shares * offsets).mT @ offsets + left
+    return lambda y: special.logsumexp(_log_joint(y, weights, means, covariances)[0], 0)
+
+
+def extreme_deconvolution(x, rng):
+    """Bovy, Hogg and Roweis's mixture, with its number of components by BIC."""
+    fits = [(_by_em(x, count, rng), 6 * count - 1) for count in COMPONENTS]
+    return max(fits, key=lambda fit: fit[0](x).sum() - fit[1] / 2 * np.log(len(x)))[0]
+
+
+def compared(truth, seed):
+    """The divergences of both from the true marginal, the seconds, and whether ours converged."""
+    rng = np.random.default_rng(seed)
+    x, new = joint_priors.simulate(truth, rng), joint_priors.simulate(truth, rng, HELD_OUT)
+    true = joint_priors.log_marginal(new, TRUTHS[truth](rng, TRUE_DRAWS), 1 / TRUE_DRAWS)
+    started = time.perf_counter()
+    fit = ALMOND.fit(jax.random.key(seed), x, progress_bar=False)
+    seconds = time.perf_counter() - started
+    grid = np.stack(np.meshgrid(AXIS, AXIS, indexing="ij"), -1)
+    masses = np.exp(np.asarray(fit.distribution("u").log_prob(grid), float)) * np.diff(AXIS)[0] ** 2
+    first, second = np.exp(-(((new.T[..., None] - AXIS) / NOISE) ** 2) / 2)
+    ours = np.log((first @ masses * second).sum(1) / (2 * np.pi * NOISE**2))
+    theirs = extreme_deconvolution(x, rng)(new)
+    return (true - ours).mean(), (true - theirs).mean(), seconds, fit.converged
+
+
+def truths(seeds):
+    means = []
+    print(
+        "| truth | learned_prior | mixture | difference | median and most seconds | converged |"
+    )
+    for truth in TRUTHS:
+        ours, theirs, seconds, converged = np.array([compared(truth, seed) for seed in seeds]).T
+        means.append([ours.mean(), theirs.mean()])
+        print(
+            f"| {truth} | {ours.mean():.4f} | {theirs.mean():.4f} | {(ours - theirs).mean():+.4f} "
+            f"± {(ours - theirs).std() / len(seeds) ** 0.5:.4f} | {np.median(seconds):.0f}, "
+            f"{seconds.max():.0f} | {converged.sum():.0f} |",
+            flush=True,
+        )
+    print("| geometric mean | {:.4f} | {:.4f} |".format(*np.exp(np.log(means).mean(0))))
+
+
+def _timed(almond, seed, *args, **options):
+    started = time.perf_counter()
+    fit = almond.fit(jax.random.key(seed), *args, progress_bar=False, **options)
+    return fit, time.perf_counter() - started
+
+
+def poisson(seeds):
+    almond = nf.ALMOND(joint_priors.poisson_rows)
+    print("| seed | KS | W1 | error of beta | seconds | converged |")
+    for seed in seeds:
+        args, beta = almond_paper.simulate_mixed(seed)
+        fit, seconds = _timed(almond, seed, *args)
+        draws = np.asarray(fit.distribution("u").sample(jax.random.key(0), (100_000,)))
+        ks, w1 = distances(empirical_cdf(draws[:, 0]), almond_paper.MARGIN.cdf)
+        error = np.linalg.norm(fit.params["beta"] - beta)
+        print(f"| {seed} | {ks:.3f} | {w1:.3f} | {error:.3f} | {seconds:.0f} | {fit.converged} |")
+
+
+def groups(seeds):
+    """The fixed effects are the two slopes, and the means of the groups' intercepts and slopes."""
+    almonds = {n: nf.ALMOND(joint_priors.binary_groups, prior=x) for n, x in PRIORS.items()}
+    names = ["beta[0]", "beta[1]", "effects_mean[0]", "effects_mean[1]"]
+    truth, found = np.r_[joint_priors.SLOPES, joint_priors.MEAN_EFFECTS], {n: [] for n in PRIORS}
+    for seed in seeds:
+        args, effects = joint_priors.simulate_groups(np.random.default_rng(seed))
+        for name, almond in almonds.items():
+            fit, seconds = _timed(almond, seed, *args)
+            low, high = fit.to_frame().loc[names, ["lower", "upper"]].to_numpy().T
+            means = fit.sample_posterior(jax.random.key(0), 200, False)["b"].mean(0)
+            squares, covers = ((means - effects) ** 2).mean(0), (low < truth) & (truth < high)
+            found[name].append([*covers, *(high - low), *squares, seconds, fit.converged])
+            print(seed, name, np.round(found[name][-1], 3), flush=True)
+    print("| prior | coverage of each | widths | effects' squared errors | seconds | converged |")
+    for name, rows in found.items():
+        cells = np.split(np.mean(rows, 0).round(3), [4, 8, 10, 11])
+        print(f"| {name} | " + " | ".join(", ".join(map(str, x)) for x in cells) + " |")
+
+
+def _mixed_logit(attributes, chosen, asked):
+    tastes = nf.learned_prior("tastes", attributes.shape[-1])
+    with numpyro.plate("people", len(chosen)):
+        utility = (attributes * numpyro.sample("b", tastes)[..., None, None, :]).sum(-1)
+        numpyro.sample("y", dist.Categorical(logits=utility).mask(asked).to_event(1), obs=chosen)
+
+
+def electricity(path, folds=5):
+    table = pd.read_csv(path)
+    person = pd.factorize(table.id)[0]
+    situation = table.groupby("id").chid.rank(method="dense").astype(int) - 1
+    cells = np.zeros((person.max() + 1, situation.max() + 1, table.alt.max(), 7))
+    cells[person, situation, table.alt - 1] = table[
+        ["choice", "pf", "cl", "loc", "wk", "tod", "seas"]
+    ]
+    data = cells[..., 1:], cells[..., 0].argmax(-1), cells[..., 0].any(-1)
+    fold, almond = np.random.default_rng(0).permutation(len(cells)) % folds, nf.ALMOND(_mixed_logit)
+    held_out, fixed = {"learned": [], "normal": []}, None
+    for k in range(folds):
+        for name, rows in held_out.items():
+            fit, seconds = _timed(almond, k, *(x[fold != k] for x in data), fixed=fixed)
+            new = (x[fold == k] for x in data)
+            found = almond.log_marginal_likelihood(jax.random.key(k), fit.params, *new)
+            rows.append(np.asarray(found.pointwise))
+            print(name, k, f"{found.value:.1f} ± {found.mcse:.1f}, {seconds:.0f} s", fit.converged)
+            # With its series held flat, the prior is the correlated normal.
+            fixed = None if fixed else {"tastes_coefs": 0 * fit.params["tastes_coefs"]}
+    print("| fold | learned less normal, by person | standard error |")
+    gains = list(map(np.subtract, held_out["learned"], held_out["normal"]))
+    for k, gain in [*enumerate(gains), ("all", np.concatenate(gains))]:
+        print(f"| {k} | {gain.mean():+.3f} | {gain.std(ddof=1) / len(gain) ** 0.5:.3f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=["truths", "poisson", "groups", "electricity"])
+    parser.add_argument("--first-seed", type=int, default=9000)
+    parser.add_argument("--count", type=int, default=10)
+    parser.add_argument("--data", help="the file of choices, for electricity")
+    options = parser.parse_args()
+    if options.study == "electricity":
+        electricity(options.data)
+    else:
+        study = {"truths": truths, "poisson": poisson, "groups": groups}[options.study]
+        study(range(options.first_seed, options.first_seed + options.count))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""Series in several dimensions inside models. Their accuracy over many data sets is a benchmark."""
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+from numpyro import handlers
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from scipy import special, stats
+
+import numpyro_fourier as nf
+from problems import joint_priors
+from tests.almond.models import KEY
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::numpyro_fourier.ConvergenceWarning"),
+]
+
+STEP = 0.125
+GRID = np.stack(np.meshgrid(*[np.arange(-7, 7, STEP)] * 2), -1).reshape(-1, 2)
+DATA = joint_priors.simulate_groups(np.random.default_rng(1), 120, 16)[0]
+
+
+def likelihoods(beta):
+    """Of each group, at each cell of the grid."""
+    x, time, y = DATA
+
+    def row(total, columns):
+        offset, t, outcome = columns
+        logits = offset[:, None] + GRID[:, 0] + GRID[:, 1] * t
+        return total * jax.nn.sigmoid((2 * outcome[:, None] - 1) * logits), None
+
+    return jax.lax.scan(row, jnp.ones((len(y), len(GRID))), ((x @ beta).T, time, y.T))[0]
+
+
+def masses(params):
+    """The prior's in each cell, and its penalty at a smoothness of 1."""
+    with handlers.trace() as trace:
+        prior = handlers.substitute(nf.learned_prior, params)("effects", 2)
+    return jnp.exp(prior.log_prob(GRID)) * STEP**2, trace["effects_penalty"]["fn"].log_factor / 4
+
+
+@pytest.fixture(scope="module")
+def fit():
+    yield nf.ALMOND(joint_priors.binary_groups).fit(KEY, *DATA, progress_bar=False)
+    plt.close("all")
+
+
+def test_the_likelihood_its_maximum_and_the_errors_are_those_of_a_grid(fit, x64):
+    params = fit.params | {"effects_corr": fit.params["effects_corr"][0, 1]}
+    beta, (rest, unravel) = params.pop("beta"), ravel_pytree(params)
+    smoothness = fit.smoothness["effects"]
+
+    def terms(beta, rest):
+        params = unravel(rest)
+        params["effects_corr"] = np.eye(2) + params["effects_corr"] * (1 - np.eye(2))
+        q, penalty = masses(params)
+        return jnp.log(likelihoods(beta) @ q).sum(), penalty * smoothness
+
+    assert fit.converged and fit.summary.integration == "quadrature"
+    assert_allclose(fit.summary.log_likelihood, jax.jit(terms)(beta, rest)[0], atol=0.05)
+    gradient = jax.jit(lambda *x: jnp.hstack(jax.grad(lambda *x: sum(terms(*x)), (0, 1))(*x)))
+    covariance = -np.linalg.inv(np.hstack([jax.jacfwd(gradient, k)(beta, rest) for k in (0, 1)]))
+    errors, listed = np.sqrt(covariance.diagonal()), np.r_[0, 1, -5:0]
+    assert abs(covariance @ gradient(beta, rest) / errors)[listed].max() < 0.05
+    assert_allclose(np.delete(fit.summary.standard_errors, [2, 4, 5]), errors[listed], rtol=0.03)
+    assert 10 < fit.summary.degrees_of_freedom < 50
+
+
+def test_the_draws_of_the_latents_follow_those_of_the_shape(fit, x64):
+    draws = fit.sample_posterior(KEY, 300)
+    params = {name: x for name, x in draws.items() if name != "b"}
+    assert_allclose(draws["beta"].std(0), fit.summary.standard_errors[:2], rtol=0.25)
+
+    def moments(params):
+        shares = likelihoods(params["beta"]) * masses(params)[0]
+        return shares @ np.hstack([GRID, GRID**2]) / shares.sum(1, keepdims=True)
+
+    mean, square = np.split(jax.lax.map(moments, jax.tree.map(lambda x: x[:60], params)), 2, -1)
+    scores = (draws["b"][:60] - mean) / np.sqrt(square - mean**2)
+    assert_allclose([scores.mean(), scores.std()], [0, 1], atol=0.04)
+
+
+def test_the_band_the_picture_and_the_export(fit):
+    lower, upper = fit.band("b", [[-1.5, -1.0], [1.5, -2.0]])
+    assert upper[1] < 0.02 and lower[0] < 0.6 / (2 * np.pi * 0.5 * 0.4) < upper[0]
+    with pytest.raises(ValueError, match="rows of 2 coordinates"):
+        fit.band("b", [0.0, 1.0])
+    assert nf.plot_density(fit, site="b").get_ylabel() == "b[1]"
+    assert fit.to_arviz(num_samples=5)["posterior"]["b"].shape == (4, 5, 120, 2)
+
+
+def test_three_dimensions_by_importance_sampling():
+    rng = np.random.default_rng(0)
+    u = joint_priors.TRUTHS["three clusters"](rng, 150)
+    x = rng.normal(np.c_[u, u[:, 0] + rng.exponential(size=150)], joint_priors.NOISE)
+    fit = nf.ALMOND(joint_priors.noisy_vectors).fit(KEY, x, progress_bar=False)
+    axis, step = np.linspace(-7, 9, 65, retstep=True)
+    grid = np.stack(np.meshgrid(axis, axis, axis, indexing="ij"), -1)
+    q = np.exp(np.asarray(fit.distribution("u").log_prob(grid), float)) * step**3
+    kernels = stats.norm.pdf(x.T[..., None], axis, joint_priors.NOISE)
+    exact = np.log(np.einsum("ni,nj,nk,ijk->n", *kernels, q, optimize=True)).sum()
+    assert fit.converged and fit.summary.integration == "importance"
+    assert abs(fit.summary.log_likelihood - exact) < 3 * fit.summary.log_likelihood_mcse + 0.02
+    assert exact > stats.multivariate_normal(x.mean(0), np.cov(x.T, ddof=0)).logpdf(x).sum() + 5
+
+
+def diagonal(rng, count):
+    """Two clusters, which no independent coordinates could give."""
+    return rng.normal(rng.choice([-1.0, 1.0], (count, 1)), 0.4, (count, 2))
+
+
+def observed(y, component):
+    density = component("shape", 2, dist.Normal(np.zeros(2), 1.2).to_event(1))
+    with numpyro.plate("rows", len(y)):
+        numpyro.sample("y", density, obs=y)
+
+
+@pytest.mark.parametrize("method", ["SVI", "NUTS", "ALMOND"])
+def test_as_a_likelihood(method):
+    y, new = (diagonal(np.random.default_rng(seed), 300) for seed in (0, 1))
+    if method == "NUTS":
+        mcmc = MCMC(NUTS(observed), num_warmup=150, num_samples=50, progress_bar=False)
+        mcmc.run(KEY, y, nf.fourier_sample)
+        draws = nf.density_draws(observed, mcmc.get_samples(), "y", new, y, nf.fourier_sample)
+        logs = np.log(draws.mean(0))
+    else:
+        if method == "SVI":
+            svi = SVI(observed, lambda *_: None, numpyro.optim.Adam(0.02), Trace_ELBO())
+            params = svi.run(KEY, 400, y, nf.fourier_param, progress_bar=False).params
+        else:
+            params = nf.ALMOND(observed).fit(KEY, y, nf.fourier_param, progress_bar=False).params
+        logs = nf.fitted_distribution(observed, params, "y", y, nf.fourier_param).log_prob(new)
+    parts = stats.norm.logpdf(new, np.array([-1, 1])[:, None, None], 0.4)
+    true = special.logsumexp(parts.sum(2), 0, 0.5)
+    independent = special.logsumexp(parts, 0, 0.5).sum(1)
+    assert true.mean() > logs.mean() > independent.mean() + 0.2
+
+
+def test_as_a_prior_under_svi():
+    y = np.random.default_rng(2).normal(diagonal(np.random.default_rng(0), 300), joint_priors.NOISE)
+    guide = numpyro.infer.autoguide.AutoNormal(joint_priors.noisy_vectors)
+    svi = SVI(joint_priors.noisy_vectors, guide, numpyro.optim.Adam(0.02), Trace_ELBO())
+    params = svi.run(KEY, 600, y, progress_bar=False).params
+    assert_allclose(params["shape_mean"], y.mean(0), atol=0.15)
+    assert params["shape_corr"][0, 1] > 0.6
