@@ -96,6 +96,7 @@ def test_the_band_the_picture_and_the_export(fit):
     assert fit.to_arviz(num_samples=5)["posterior"]["b"].shape == (4, 5, 120, 2)
 
 
+@pytest.mark.filterwarnings("ignore:The standard errors are rough")
 def test_three_dimensions_by_importance_sampling():
     rng = np.random.default_rng(0)
     u = joint_priors.TRUTHS["three clusters"](rng, 150)

@@ -119,10 +119,7 @@ def solve(
     covariance = lift @ inverse @ lift.T
     covariance[count:, count:] += held
     variance = np.where(variance > 0, variance, np.inf)
-    # A computed matrix's error is one matrix, whose part among the nuisances offsets the rest.
-    among = (matrix - matrix.mean(0))[:, count:, count:] * (len(matrix) == 2)
-    whole = profile + lift[count:].T @ among @ lift[count:]
-    changes = (inverse @ whole * inverse).sum(2) / variance / 2
+    changes = (inverse @ profile * inverse).sum(2) / variance / 2
     steps = lifted @ inverse / np.sqrt(variance)
     remaining, noise, step = (
         abs(steps.mean(0)),
