@@ -75,9 +75,7 @@ def compared(truth, seed):
 
 def truths(seeds):
     means = []
-    print(
-        "| truth | learned_prior | mixture | difference | median and most seconds | converged |"
-    )
+    print("| truth | learned_prior | mixture | difference | median and most seconds | converged |")
     for truth in TRUTHS:
         ours, theirs, seconds, converged = np.array([compared(truth, seed) for seed in seeds]).T
         means.append([ours.mean(), theirs.mean()])

@@ -1,5 +1,7 @@
 """Flexible Fourier densities and exact marginal-likelihood inference for NumPyro."""
 
+from typing import TYPE_CHECKING, Any
+
 from numpyro_fourier.almond.implicit import implicit_prior
 from numpyro_fourier.almond.inference import ALMOND
 from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
@@ -18,6 +20,7 @@ from numpyro_fourier.almond.weights import frequency_weights
 from numpyro_fourier.density.censoring import censored
 from numpyro_fourier.density.components import fourier_param, fourier_sample
 from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.effects import random_effects
 from numpyro_fourier.density.fitted import density_draws, fitted_distribution
 from numpyro_fourier.density.learned import learned_prior
 from numpyro_fourier.density.multivariate import MultivariateFourierBasis
@@ -29,6 +32,11 @@ from numpyro_fourier.fits.posterior import Posterior
 from numpyro_fourier.fits.prior import PriorFit, fit_prior
 from numpyro_fourier.plots.convergence import plot_convergence
 from numpyro_fourier.plots.density import plot_density, plot_shrinkage
+from numpyro_fourier.plots.residuals import plot_residuals
+
+if TYPE_CHECKING:
+    from numpyro_fourier.mixed.fitting import fit_mixed
+    from numpyro_fourier.mixed.results import MixedFit
 
 __version__ = "0.1.0"
 
@@ -46,6 +54,7 @@ __all__ = [
     "Interrupted",
     "MALA",
     "MarginalLikelihood",
+    "MixedFit",
     "MultivariateFourierBasis",
     "Posterior",
     "PriorFit",
@@ -55,6 +64,7 @@ __all__ = [
     "compare",
     "density_draws",
     "fit_density",
+    "fit_mixed",
     "fit_prior",
     "fitted_distribution",
     "fourier_param",
@@ -65,6 +75,21 @@ __all__ = [
     "likelihood_ratio_test",
     "plot_convergence",
     "plot_density",
+    "plot_residuals",
     "plot_shrinkage",
+    "random_effects",
     "to_arviz",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Formulas need pandas and formulaic, which are slow to import, so they wait until used."""
+    if name not in ("MixedFit", "fit_mixed"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from numpyro_fourier.mixed import fitting
+
+    return getattr(fitting, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -168,9 +168,7 @@ def _distance_from_end(terms: Array, mass: Array, upper: Array) -> Array:
 
     def probe(distance: Array) -> tuple[Array, Array, Array]:
         residual, slope = jax.jvp(excess, (distance,), (jnp.ones_like(distance),))
-        return residual, slope, 2 * eps * (
-            mass + distance
-        )
+        return residual, slope, 2 * eps * (mass + distance)
 
     def solve() -> Array:
         # The density never exceeds N + 1.

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from numpyro_fourier.almond.inference import ALMOND
+from numpyro_fourier.almond.results.fitted import unwrapped
 from numpyro_fourier.almond.state.state import ALMONDRunResult
 from numpyro_fourier.plots.canvas import BLUE, VERMILION, plain, pyplot
 
@@ -14,16 +15,24 @@ _STYLES = ("-", "--", "-.", ":")
 _COLOURS = (BLUE, VERMILION, "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # Okabe and Ito's
 
 
-def plot_convergence(almond: ALMOND, result: ALMONDRunResult) -> Any:
+def plot_convergence(almond: Any, result: ALMONDRunResult | None = None) -> Any:
     """Plot the params, the acceptance rate, the step size and the chain length against the step.
 
     Each param's panel has its estimate, and behind that, faintly, the iterates of which it is an
     average. At most nine params are shown, the smallest first, and no network. If no chains
     were moved, as when ``fit`` computes the likelihood, the loss takes the place of their panels.
 
+    Args:
+        almond: The object that made ``result``, or by itself the result of ``ALMOND.fit`` or
+            ``fit_mixed``.
+        result: What its ``run`` returned.
+
     Returns:
         An array of the Matplotlib Axes.
     """
+    if result is None:
+        fit = unwrapped(almond, "almond")
+        almond, result = ALMOND(fit._programs.call.model.source), fit.result
     trace = almond.get_trace(result)
     steps = trace["step"]
     if not len(steps):

@@ -148,17 +148,20 @@ def plot_density(
     than two dimensions, a triangle of panels shows every pair and every margin.
 
     Args:
-        fit_or_distribution: The result of ``fit_density``, ``fit_prior`` or ``ALMOND.fit``, or
-            any continuous NumPyro distribution of scalars or vectors.
+        fit_or_distribution: The result of ``fit_density``, ``fit_prior``, ``ALMOND.fit`` or
+            ``fit_mixed``, or any continuous NumPyro distribution of scalars or vectors.
         data: Values to show as a histogram. The name of a Series labels the axis. For vectors,
             rows to show as points, and a table's columns label the axes.
         site: For the result of ``ALMOND.fit``, the sample site whose distribution to draw.
+            For that of ``fit_mixed``, the grouping factor, if there are several.
         ax: The Matplotlib axes to draw on. ``None`` makes a new figure. More than two
             dimensions take a square array of axes.
 
     Returns:
         The axes, or their array.
     """
+    if isinstance(inner := getattr(fit_or_distribution, "fit", None), ALMONDFit):
+        fit_or_distribution, site = inner, fit_or_distribution._sampled_site(site)
     if isinstance(fit_or_distribution, ALMONDFit) != (site is not None):
         raise TypeError(
             '`site` goes with the result of ALMOND.fit, as in plot_density(fit, site="u").'

@@ -58,6 +58,11 @@ class Computed(Marginal):
     def tuning(self) -> Tuning:
         """With each unit's centre, spread and preconditioner."""
 
+    @property
+    @abstractmethod
+    def mean(self) -> np.ndarray:
+        """The latents' posterior mean, of shape (units, dim)."""
+
     @abstractmethod
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         """Latents from the posterior, or from the nodes that stand for it."""

@@ -80,6 +80,10 @@ class Plain(Computed):
     def gradients(self, thetas: np.ndarray) -> np.ndarray:
         return self.joint.evaluate(thetas, self.position.repeat(len(thetas), 0)).score
 
+    @property
+    def mean(self) -> np.ndarray:
+        return self.position[0]
+
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         return self.position
 
@@ -271,6 +275,10 @@ class Exact(Computed):
             precision=found.precision,
             factor=found.factor,
         )
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.posterior.mode[0]
 
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         noise = rng.standard_normal((count, *self.start.shape[1:]))

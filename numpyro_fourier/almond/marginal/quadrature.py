@@ -297,6 +297,10 @@ class Quadrature(Computed):
         index = np.array([(sums >= row * sums[-1]).argmax(0) for row in levels])
         return self.placement.own(self.rule.nodes[index])
 
+    @property
+    def mean(self) -> np.ndarray:
+        return self.finer.placement.own(self.finer._raw_moments()[0])
+
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         return self.finer._drawn(count, rng)
 

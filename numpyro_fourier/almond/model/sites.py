@@ -82,6 +82,11 @@ class Sites:
     def of_kind(self, kind: str) -> tuple[Site, ...]:
         return tuple(site for site in self.samples if site.kind == kind)
 
+    def sampled(self, name: str) -> str:
+        """The sample site behind a name that ``obs_mask`` or a non-centred form has taken."""
+        names = [site.name for site in self.samples]
+        return next((name + x for x in ("", "_observed", "_decentered") if name + x in names), name)
+
     @property
     def has_series(self) -> bool:
         return any(site.series for site in self.samples)

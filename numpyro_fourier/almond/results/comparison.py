@@ -1,5 +1,6 @@
 """Comparing fits to the same data."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.results import refits, values
 from numpyro_fourier.almond.results.assessment import warn
-from numpyro_fourier.almond.results.fitted import ALMONDFit
+from numpyro_fourier.almond.results.fitted import ALMONDFit, unwrapped
 
 _DEFAULT_REPLICATES = 99
 # Besag and Clifford's rule: once this many replicates reach the statistic, more cannot make the
@@ -103,7 +104,7 @@ def _are_reordered_alike(*fits: ALMONDFit) -> bool:
     return np.array_equal(one, other, equal_nan=True)
 
 
-def _check_restrictions(fits: Mapping[str, ALMONDFit]) -> None:
+def _check_restrictions(fits: Mapping[str, ALMONDFit], same_design: bool) -> None:
     """A restricted likelihood is that of the data's residuals from its own fixed effects."""
     (first, one), *others = fits.items()
     for name, other in others:
@@ -116,19 +117,22 @@ def _check_restrictions(fits: Mapping[str, ALMONDFit]) -> None:
             )
         alike = one.summary.integrated_out == other.summary.integrated_out
         fingerprints = (x.result.state.fingerprint for x in (one, other))
-        if sizes[0] and not (alike and same_data(*fingerprints)):
+        if sizes[0] and not (same_design or (alike and same_data(*fingerprints))):
             warn(
                 f"'{first}' and '{name}' are fits by REML to different arguments. They can be "
                 "compared only if their fixed effects have the same design matrix."
             )
 
 
-def _common_size(fits: Mapping[str, ALMONDFit], what: str) -> float:
+def _common_size(given: Mapping[str, Any], what: str) -> float:
     """The number of observations, after checking that all the fits have the same ones."""
-    for name, fit in fits.items():
-        if not isinstance(fit, ALMONDFit):
-            raise TypeError(f"'{name}' is a {type(fit).__name__}. Pass what ALMOND.fit returns.")
-    _check_restrictions(fits)
+    fits = {name: unwrapped(fit, name) for name, fit in given.items()}
+    # Fits from formulas know which rows they dropped, and what their fixed effects are.
+    from_formulas = [(name, x) for name, x in given.items() if x is not fits[name]]
+    for (first, one), (name, other) in itertools.pairwise(from_formulas):
+        if reason := one._unlike(other):
+            raise ValueError(f"'{first}' and '{name}' cannot be compared, because {reason}")
+    _check_restrictions(fits, len(from_formulas) == len(fits))
     (first, expected), *others = ((name, _observations(fit)) for name, fit in fits.items())
     for name, found in others:
         same = np.array_equal(found[0], expected[0]) and np.allclose(found[1], expected[1])
@@ -146,10 +150,11 @@ def _freedom(fit: ALMONDFit) -> float:
     return math.nan if fit.summary.degrees_of_freedom is None else fit.summary.degrees_of_freedom
 
 
-def compare(fits: Mapping[str, ALMONDFit]) -> Any:
+def compare(fits: Mapping[str, Any]) -> Any:
     """A pandas table of fits to the same data, with the best by AIC first.
 
-    Its columns are log_likelihood, mcse, df, aic and bic. BIC counts observations, as lme4 does.
+    Each is the result of ``ALMOND.fit`` or ``fit_mixed``.
+    The columns are log_likelihood, mcse, df, aic and bic. BIC counts observations, as lme4 does.
     """
     import pandas
 
@@ -158,7 +163,7 @@ def compare(fits: Mapping[str, ALMONDFit]) -> Any:
     size = _common_size(fits, "the comparison")
     rows = [
         (x.summary.log_likelihood, x.summary.log_likelihood_mcse, _freedom(x))
-        for x in fits.values()
+        for x in map(unwrapped, fits.values(), fits)
     ]
     table = pandas.DataFrame(rows, list(fits), ["log_likelihood", "mcse", "df"])
     table["aic"] = 2 * table.df - 2 * table.log_likelihood
@@ -210,8 +215,8 @@ def _renamed(data: Params, wanted: Params) -> Params:
 
 def likelihood_ratio_test(
     rng_key: jax.Array,
-    null_fit: ALMONDFit,
-    fit: ALMONDFit,
+    null_fit: Any,
+    fit: Any,
     num_replicates: int | None = None,
     *,
     progress_bar: bool = True,
@@ -220,7 +225,7 @@ def likelihood_ratio_test(
 
     Args:
         rng_key: A JAX random key.
-        null_fit: The fit of the smaller model.
+        null_fit: The fit of the smaller model, by ``ALMOND.fit`` or ``fit_mixed``.
         fit: That of the larger, to the same data.
         num_replicates: Data sets for a parametric bootstrap, each simulated from ``null_fit`` and
             fitted by both models. None uses the chi-squared distribution where that holds. At a
@@ -228,8 +233,9 @@ def likelihood_ratio_test(
             stops early once ten replicates have reached the statistic.
         progress_bar: Whether the bootstrap shows one.
     """
-    rng, fits = backend.generator(rng_key), (null_fit, fit)
+    rng = backend.generator(rng_key)
     _common_size({"null_fit": null_fit, "fit": fit}, "the test")
+    null_fit, fit = fits = unwrapped(null_fit, "null_fit"), unwrapped(fit, "fit")
     gain, df = (
         fit.summary.log_likelihood - null_fit.summary.log_likelihood,
         _freedom(fit) - _freedom(null_fit),

@@ -24,7 +24,16 @@ from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.optim import smoothness
 from numpyro_fourier.almond.optim.maximum import Maximum
 from numpyro_fourier.almond.optim.step import Settings
-from numpyro_fourier.almond.results import assessment, datasets, densities, refits, sampling, values
+from numpyro_fourier.almond.results import (
+    assessment,
+    datasets,
+    densities,
+    effects,
+    refits,
+    sampling,
+    values,
+    wald,
+)
 from numpyro_fourier.almond.results.estimates import (
     entries_of,
     intervals,
@@ -32,8 +41,11 @@ from numpyro_fourier.almond.results.estimates import (
     normal_quantile,
     shaped_like,
 )
+from numpyro_fourier.almond.results.functions import Function
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.profile import profile_end
+from numpyro_fourier.almond.results.residuals import Residuals, observed_site, quantile_residuals
+from numpyro_fourier.almond.results.satterthwaite import Satterthwaite, satterthwaite
 from numpyro_fourier.almond.results.summary import summarise
 from numpyro_fourier.almond.shapes.posterior import ShapePosterior, shape_posterior
 from numpyro_fourier.almond.state import sharding
@@ -91,7 +103,7 @@ class ALMONDFit:
         quiet: bool = False,
     ) -> None:
         assessment.check_estimates(maximum.chains)
-        self._maximum, self._sampled = maximum, not robust
+        self._maximum, self._robust, self._sampled = maximum, robust, not robust
         self._here, self._analysis = maximum.here, maximum.findings.analysis
         self._chains, self._programs = maximum.chains, maximum.chains.joint.programs
         self._entries = entries_of(self._analysis, self._chains.theta, labels)
@@ -207,25 +219,11 @@ class ALMONDFit:
         values of one shape gives arrays, and any other container is kept.
         Those are by the delta method, or under a learned prior the sd and quantiles of draws.
         """
-        space, tail = self._programs.space, special.ndtr(-normal_quantile(prob))
+        at, tail = Function(fn, self._programs.space), special.ndtr(-normal_quantile(prob))
         root = self._root(drawn=False, singular=bool(self._analysis.penalties))
-        traced = jax.jit(lambda params: jax.lax.map(fn, params))
-        layout: list[Any] = []
-
-        def at(thetas: np.ndarray) -> np.ndarray:
-            """A row of numbers for each row of params."""
-            rows = jax.tree.map(to_model, space.params(thetas))
-            try:
-                found = traced(rows)
-            except jax.errors.JAXTypeError:  # written in NumPy
-                each = [fn(jax.tree.map(lambda x, k=k: x[k], rows)) for k in range(len(thetas))]
-                found = jax.tree.map(lambda *x: np.array(x), *each)
-            layout[:] = [found]
-            leaves = jax.tree.leaves(found)
-            return np.hstack([np.asarray(x, float).reshape(len(thetas), -1) for x in leaves])
 
         def result(*columns: np.ndarray) -> Derived:
-            return Derived(*(shaped_like(x, layout[0]) for x in columns))
+            return Derived(*(shaped_like(x, at.layout) for x in columns))
 
         if shapes := self._shapes():
             found = at(np.vstack([self._chains.theta, shapes.thetas(shapes.settled().steps)]))
@@ -255,6 +253,27 @@ class ALMONDFit:
                     "The function" + f" at {first_row(lost)}" * (lost.size > 1), "It is NaN there."
                 )
         return result(*columns)
+
+    @functools.cached_property
+    def _freedom(self) -> Satterthwaite:
+        root = sampling.root_of(self._covariance)
+        return Satterthwaite.infinite(root) if self._robust else satterthwaite(self._analysis, root)
+
+    @_follows_fit
+    def wald_test(self, fn: Callable[[Params], Any]) -> wald.WaldTest:
+        """Test that every element of ``fn(params)`` is zero. ``fn`` is as for :meth:`derived`.
+
+        In a normal model whose likelihood is exact, it is an F test with Satterthwaite's degrees
+        of freedom. To test that a variance is zero, use :func:`likelihood_ratio_test`.
+        """
+        at, findings = Function(fn, self._programs.space), self._maximum.findings
+        found, lost = wald.wald_test(
+            lambda steps: at(self._theta_at(steps)), findings, self._freedom, self._flat
+        )
+        if lost.any() and not findings.infinite.any():
+            subject = "The function" + f" at {first_row(lost)}" * (lost.size > 1)
+            self._warn_not_estimable(subject, "Its test is NaN.")
+        return found
 
     def _warn_not_estimable(self, subject: str, consequence: str) -> None:
         assessment.warn(
@@ -350,6 +369,68 @@ class ALMONDFit:
         return {**self._programs.space.params(theta), **sites}
 
     @_follows_fit
+    def effects(self, site: str, prob: float = 0.95, *, param_uncertainty: bool = True) -> Any:
+        """A pandas table of a latent or deterministic site: mean, sd, lower and upper.
+
+        It has a row for each element, under the fit's ``coords``. The mean is the posterior's at
+        the estimates, which in a linear model is the best linear unbiased prediction. The sd and
+        the interval are from draws, with a fixed key. They allow for the uncertainty in the params
+        unless ``param_uncertainty=False``, which gives lme4's conditional sds.
+        """
+        reach, index = normal_quantile(prob), effects.index_of(self._chains, self._labels, site)
+        key = np.zeros(2, np.uint32)
+        draws, complaint = effects.conditional_draws(
+            self._here.marginal, self._chains, site, backend.generator(key)
+        )
+        assessment.warn(complaint)
+        mean = draws.mean(0, float)
+        if param_uncertainty:
+            draws = self._draws(key, effects.num_draws(self._chains), self._root())[1][site]
+        return effects.table(mean, draws, reach, index)
+
+    def _redrawn(self, names: Collection[str]) -> list[str]:
+        sites = self._programs.sites
+        latents = {site.name: site for site in sites.latents + sites.discrete}
+        found = [sites.sampled(x) for x in ([names] if isinstance(names, str) else names)]
+        if unknown := [name for name in found if name not in latents]:
+            raise ValueError(
+                f"`redraw` has '{unknown[0]}', which is not one of the latents {sorted(latents)}."
+            )
+        if flat := [name for name in found if latents[name].improper]:
+            raise ValueError(
+                f"'{flat[0]}' has a prior that is flat or cannot be sampled, so it cannot be drawn "
+                "afresh. Leave it out of `redraw`, or give it a proper prior."
+            )
+        return found
+
+    def residuals(
+        self, rng_key: jax.Array, site: str | None = None, redraw: Collection[str] = ()
+    ) -> np.ndarray:
+        """Randomised quantile residuals, which are uniform on (0, 1) if the model holds.
+
+        Each is the rank of an observation among data simulated at the estimates, with ties broken
+        at random. The result has the shape of the data, and is NaN where those are masked.
+
+        Args:
+            rng_key: A JAX random key.
+            site: The observed site, if the model has several.
+            redraw: Latent sites to draw from their prior for each simulation, so that the
+                residuals check that prior too, but are correlated within a group. The others are
+                held at one draw from their posterior.
+        """
+        return self._residuals(rng_key, site, redraw).quantiles
+
+    def _residuals(self, rng_key: Any, site: str | None, redraw: Collection[str]) -> Residuals:
+        self._warn_if_unfinished("residuals")
+        sites, rng, redraw = self._programs.sites, backend.generator(rng_key), self._redrawn(redraw)
+        site = observed_site(sites, site)
+        kept = [x.name for x in sites.latents + sites.discrete if x.name not in redraw]
+        with backend.on_host(self._double):
+            drawn = self._draws(rng_key, 1, None)[1] if kept else {}
+            given = {name: drawn[name] for name in kept}
+            return quantile_residuals(self._chains, site, given, rng.spawn(1)[0])
+
+    @_follows_fit
     def predict(
         self,
         rng_key: jax.Array,
@@ -368,17 +449,8 @@ class ALMONDFit:
             num_samples: How many draws.
             **kwargs: The model's keyword arguments.
         """
-        old, redraw = self._programs, [redraw] if isinstance(redraw, str) else list(redraw)
+        old, redraw = self._programs, self._redrawn(redraw)
         latents = {site.name: site for site in old.sites.latents + old.sites.discrete}
-        if unknown := [name for name in redraw if name not in latents]:
-            raise ValueError(
-                f"`redraw` has '{unknown[0]}', which is not one of the latents {sorted(latents)}."
-            )
-        if flat := [name for name in redraw if latents[name].improper]:
-            raise ValueError(
-                f"'{flat[0]}' has a prior that is flat or cannot be sampled, so it cannot be drawn "
-                "afresh. Leave it out of `redraw`, or give it a proper prior."
-            )
         model = old.call.model
         binder = Binder(model.source, model.static_kwargs, sharding.automatic, fitting=False)
         call = model.cache.setdefault("predictions", binder).bind(args, kwargs)
@@ -492,3 +564,12 @@ class ALMONDFit:
             "from their posterior given that draw of the params."
         )
         return datasets.assemble(groups, known, masked, self._labels, params_draws=note)
+
+
+def unwrapped(fit: Any, name: str) -> ALMONDFit:
+    """The fit itself, or the one that a ``MixedFit`` holds."""
+    if not isinstance(found := getattr(fit, "fit", fit), ALMONDFit):
+        raise TypeError(
+            f"'{name}' is a {type(fit).__name__}. Pass what ALMOND.fit returns, or fit_mixed."
+        )
+    return found

@@ -160,8 +160,8 @@ def _grid(marginal: Quadrature, values: np.ndarray, coefficients: int) -> Grid:
     count = max(_PLACES[dim], _PER_COEFFICIENT * coefficients * (dim == 1))
     grid = Grid.over(marginal.position.reshape(-1, dim), likely, count, 0.16, 0.5)
     least = np.arcsinh(_REACH[dim])
-    return replace(grid, 
-        ends=np.array([np.minimum(grid.ends[0], -least), np.maximum(grid.ends[1], least)])
+    return replace(
+        grid, ends=np.array([np.minimum(grid.ends[0], -least), np.maximum(grid.ends[1], least)])
     )
 
 

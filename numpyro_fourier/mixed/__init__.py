@@ -1,0 +1,1 @@
+"""Mixed models from formulas, built on the package's public names alone."""
