@@ -19,6 +19,11 @@ answer <- function(case) {
     names = I(rownames(table)), estimates = I(table[, 1]), errors = I(table[, 2]),
     log_likelihood = as.numeric(logLik(m))
   )
+  if (inherits(m, "glmerMod") && m@devcomp$dims["nAGQ"] > 1) {
+    # By quadrature, glmer measures from the saturated model.
+    y <- getME(m, "y")
+    found$log_likelihood <- found$log_likelihood - family(m)$aic(y, weights(m), y, weights(m), 0) / 2
+  }
   if (inherits(m, "lmerMod")) {
     found$df <- I(table[, "df"])
     found$spreads <- I(as.data.frame(VarCorr(m))$sdcor)

@@ -58,7 +58,7 @@ def to_arviz(
         sites = chains.joint.sites
         here = marginal_at(chains, mixing)[0].value(rng, _GOAL) if marginal else None
         pointwise = here.likelihood.pointwise if here else None
-        data, known = datasets.variables(chains, pointwise)
+        data, known = values.layout(chains).data, datasets.variables(chains, pointwise)
         labels.check(known)
         warn_of_weights(chains)
         source = sampling.conditional(chains, rng)

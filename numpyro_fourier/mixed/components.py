@@ -73,8 +73,10 @@ def variance_components(problem: Problem, fit: nf.ALMONDFit) -> pd.DataFrame:
 
 def family_params(problem: Problem, fit: nf.ALMONDFit) -> pd.DataFrame:
     model = problem.model
-    names = [x for x in (model.dispersion, "df") if x in fit.params]
-    tables = [_spreads(fit, lambda x: np.array([x[name] for name in names])).set_axis(names)]
+    powers = {str(model.dispersion): 1, "inverse_df": -1}
+    powers = {name: x for name, x in powers.items() if name in fit.params}
+    table = _spreads(fit, lambda x: np.array([x[name] ** k for name, k in powers.items()]))
+    tables = [table.set_axis([name.removeprefix("inverse_") for name in powers])]
     if model.family == "ordinal":
         table = _each(fit, lambda params: problem.coefficients(params)["cutpoints"])
         tables.append(

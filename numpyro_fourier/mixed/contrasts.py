@@ -31,8 +31,9 @@ def type_three(matrix: Matrix, data: pd.DataFrame) -> Iterator[tuple[str, np.nda
     places, factors = full.model_spec.term_indices, set(full.model_spec.factor_contrasts)
     q, r = np.linalg.qr(matrix.whole(data)[:, matrix.kept])
     loadings = q.T @ full.to_numpy(float)
-    for own in places.values():
-        loadings[:, own] /= np.linalg.norm(loadings[:, own]) or 1.0
+    sizes = {term: np.linalg.norm(loadings[:, own]) or 1.0 for term, own in places.items()}
+    for term, own in places.items():
+        loadings[:, own] /= sizes[term]
     for term, own in places.items():
         if not term.degree:
             continue
@@ -53,7 +54,7 @@ def type_three(matrix: Matrix, data: pd.DataFrame) -> Iterator[tuple[str, np.nda
         weights = (found @ loadings[:, own])[:, ::-1]
         weights = weights * (abs(weights) > _ZERO * abs(weights).max(initial=0.0))
         chosen = independent(weights, _ZERO**0.5)
-        yield str(term), np.linalg.lstsq(weights[:, chosen], found @ r)[0]
+        yield str(term), np.linalg.lstsq(weights[:, chosen], found @ r)[0] / sizes[term]
 
 
 def reference_grid(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import scipy.special
 from jax import nn
 from jax.scipy import special
 
@@ -14,13 +15,19 @@ _FAR_BELOW = -30.0  # where the complementary log-log is the logit, to rounding
 
 
 class Link(NamedTuple):
-    forward: Callable
+    forward: Callable  # in NumPy, since no model needs it
     inverse: Callable
     logit: Callable = special.logit  # of the inverse, without its rounding to 0 or 1
 
 
 def _same(x: Any) -> Any:
     return x
+
+
+def _probit_logit(eta: jax.Array) -> jax.Array:
+    sign = jnp.where(eta > 0, 1.0, -1.0)
+    tail = special.log_ndtr(-sign * eta)
+    return sign * (jnp.log1p(-jnp.exp(tail)) - tail)
 
 
 def _cloglog_logit(eta: jax.Array) -> jax.Array:
@@ -30,15 +37,13 @@ def _cloglog_logit(eta: jax.Array) -> jax.Array:
 
 LINKS = {
     "identity": Link(_same, _same),
-    "log": Link(jnp.log, jnp.exp),
-    "inverse": Link(jnp.reciprocal, jnp.reciprocal),
-    "sqrt": Link(jnp.sqrt, jnp.square),
-    "logit": Link(special.logit, nn.sigmoid, _same),
-    "probit": Link(
-        special.ndtri, special.ndtr, lambda x: special.log_ndtr(x) - special.log_ndtr(-x)
-    ),
+    "log": Link(np.log, jnp.exp),
+    "inverse": Link(np.reciprocal, jnp.reciprocal),
+    "sqrt": Link(np.sqrt, jnp.square),
+    "logit": Link(scipy.special.logit, nn.sigmoid, _same),
+    "probit": Link(scipy.special.ndtri, special.ndtr, _probit_logit),
     "cloglog": Link(
-        lambda p: jnp.log(-jnp.log1p(-p)), lambda x: -jnp.expm1(-jnp.exp(x)), _cloglog_logit
+        lambda p: np.log(-np.log1p(-p)), lambda x: -jnp.expm1(-jnp.exp(x)), _cloglog_logit
     ),
 }
 _OF_PROBABILITIES = ("logit", "probit", "cloglog")
@@ -65,13 +70,36 @@ def _beta(x: Given) -> dist.Distribution:
     return dist.Beta(x.dispersion * nn.sigmoid(x.logit), x.dispersion * nn.sigmoid(-x.logit))
 
 
-def _ordinal_logs(x: Given) -> jax.Array:
-    """Each category's log probability, as a product that no difference of cdfs rounds away."""
-    logits = x.link.logit(x.extra - x.eta[..., None])
-    gaps = jnp.log(-jnp.expm1(logits[..., :-1] - logits[..., 1:]))
-    parts = {(0, 1): nn.log_sigmoid(logits), (1, 0): nn.log_sigmoid(-logits), (1, 1): gaps}
-    rows = [(0, 0)] * x.eta.ndim
-    return jnp.asarray(sum(jnp.pad(part, [*rows, ends]) for ends, part in parts.items()))
+class Ordinal(dist.Distribution):
+    """The cumulative link model. A row's probability reads only the two cutpoints around it."""
+
+    pytree_data_fields, pytree_aux_fields = ("eta", "cutpoints"), ("link",)
+
+    def __init__(self, link: Link, eta: jax.Array, cutpoints: jax.Array) -> None:
+        self.link, self.eta, self.cutpoints = link, eta, jnp.asarray(cutpoints)
+        super().__init__(jnp.shape(eta))
+
+    @dist.constraints.dependent_property(is_discrete=True, event_dim=0)
+    def support(self) -> dist.constraints.Constraint:
+        return dist.constraints.integer_interval(0, len(self.cutpoints))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        noise = jax.random.logistic(key, (*self.shape(sample_shape), 1))
+        return (self.link.logit(self.cutpoints - self.eta[..., None]) < noise).sum(-1)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+        """As a product, which no difference of cdfs rounds away."""
+        first, last = value == 0, value == len(self.cutpoints)
+        ends = (jnp.take(self.cutpoints, k, mode="clip") for k in (value - 1, value))
+        below, above = (self.link.logit(x - self.eta) for x in ends)
+        between = jnp.log(-jnp.expm1(jnp.where(first | last, -1.0, below - above)))
+        found = jnp.where(first, 0.0, nn.log_sigmoid(-below))
+        found += jnp.where(last, 0.0, nn.log_sigmoid(above))
+        return found + jnp.where(first | last, 0.0, between)
+
+
+def _chances(x: Given) -> jax.Array:
+    return jnp.exp(Ordinal(x.link, x.eta[..., None], x.extra).log_prob(np.arange(len(x.extra) + 1)))
 
 
 class Range(NamedTuple):
@@ -154,9 +182,9 @@ FAMILIES = {
     "ordinal": Family(
         _OF_PROBABILITIES,
         _COUNTS,
-        lambda x: dist.Categorical(logits=_ordinal_logs(x)),
+        lambda x: Ordinal(x.link, x.eta, x.extra),
         inflatable=False,
-        mean=lambda x: jnp.exp(_ordinal_logs(x)),
+        mean=_chances,
         mean_link="logit",
     ),
 }

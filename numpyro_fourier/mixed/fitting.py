@@ -58,8 +58,8 @@ def _frequencies(weights: Any, data: Any, count: int) -> np.ndarray:
     found = pd.to_numeric(pd.Series(list(column))).to_numpy(float, na_value=np.nan)
     if (bad := (found < 0) | np.isinf(found)).any():
         raise ValueError(
-            f"`weights` is {found[bad][0]:g} at row {bad.argmax()}. They are frequencies, which are "
-            "finite and not negative."
+            f"`weights` is {found[bad][0]:g} at row {bad.argmax()}. They are frequencies, which "
+            "are finite and not negative."
         )
     return found
 
@@ -135,10 +135,11 @@ def fit_mixed(
         response,
         None if (counts[used] == 1).all() else counts[used],
     )
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         starts = problem.starts()
+    key: Any = np.zeros(2, np.uint32) if rng_key is None else rng_key
     fit = _almond(model).fit(
-        jax.random.key(0) if rng_key is None else rng_key,
+        key,
         problem.design,
         response.values,
         init_params=starts,

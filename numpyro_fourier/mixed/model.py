@@ -99,7 +99,8 @@ class Model:
         if name := self.dispersion:
             params[name] = numpyro.param(name, 1.0, constraint=constraints.positive)
         if self.family == "student_t":
-            extra = numpyro.param("df", _START_DF, constraint=constraints.positive)
+            # So that the normal is a boundary, like a variance of zero, and not infinitely far.
+            extra = 1 / numpyro.param("inverse_df", 1 / _START_DF, constraint=constraints.positive)
         if self.family == "ordinal":
             start = np.arange(1, self.categories) - self.categories / 2
             extra = numpyro.param("cutpoints", start, constraint=constraints.ordered_vector)

@@ -92,6 +92,11 @@ class Predictions:
         if self.is_linear(scale):
             return etas[MEAN][:, None]
         taken, nodes, weights = self._population(design, params)
+        if taken and model.link == "inverse":
+            raise ValueError(
+                "Under the inverse link the mean has a pole, so it has no average over the "
+                'population, nor for a new group. Use effects="zero", or the log link.'
+            )
         found, count = [], len(etas[MEAN])
         for first in range(0, count, length := _AT_ONCE // len(nodes)):
             block = slice(first, first + length)

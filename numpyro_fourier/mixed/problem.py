@@ -19,7 +19,7 @@ _TAKEN = (
     ZEROS,
     "sigma",
     "concentration",
-    "df",
+    "inverse_df",
     "cutpoints",
     "rows",
     "trials",

@@ -69,4 +69,4 @@ def read_response(
         raise ValueError(f"The response '{texts[0]}' is {y[0]:g} in every row, so it says nothing.")
     if zeros and not y.any():
         raise ValueError(f"The response '{texts[0]}' is 0 in every row, so it says nothing.")
-    return Response(y, y + found[1] if len(found) == 2 else None)
+    return Response(y, (y + found[1]).astype(np.int64) if len(found) == 2 else None)

@@ -26,6 +26,10 @@ def _at_site(programs: Programs, params: Params, seed: jax.Array, *, site: str) 
     wrappers = dist.ExpandedDistribution | dist.MaskedDistribution
     while isinstance(found, wrappers) or getattr(found, "describes_rows", False):
         found = found.base_dist
+    if isinstance(found, dist.Independent) and type(found.base_dist) is dist.ExpandedDistribution:
+        inner, axes = found.base_dist.base_dist, found.reinterpreted_batch_ndims
+        if len(inner.batch_shape) <= axes:  # a plate has gone inside the event
+            found = inner.expand(found.event_shape[:axes]).to_event(axes)
     if name != f"{site}_decentered":
         return found
     if (scale := message["infer"].get("effects_scale")) is None:

@@ -8,10 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import digamma, gammaln, xlog1py, xlogy
 
 _STIRLING = 30.0  # from which three terms of the series are within 3e-14
+# The digamma function's series in 1 / x**2, which from an argument of `_SHIFT` is within 3e-13.
+_SHIFT, _DIGAMMA = 8, (-1 / 132, 1 / 240, -1 / 252, 1 / 120, -1 / 12, 0.0)
 
 
 def _log_rising(a: Any, count: Any) -> jax.Array:
@@ -27,6 +30,7 @@ def _log_rising(a: Any, count: Any) -> jax.Array:
     return jnp.where(large, series, gammaln(small + count) - gammaln(small))
 
 
+@jax.custom_jvp
 def _log_multisets(a: Any, count: Any) -> jax.Array:
     """The log of (a + count - 1 choose count), led by whichever is the larger."""
     few = count < a
@@ -34,20 +38,41 @@ def _log_multisets(a: Any, count: Any) -> jax.Array:
     return _log_rising(lead, rest) - gammaln(rest + 1.0)
 
 
+@_log_multisets.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple:
+    """digamma(a + count) - digamma(a), by a series whose own derivative is quick to compile."""
+    a, count = primals
+
+    def remainder(x: jax.Array) -> jax.Array:
+        return jnp.polyval(np.array(_DIGAMMA, x.dtype), x**-2) - 0.5 / x
+
+    steps = sum(count / (a + count + k) / (a + k) for k in range(_SHIFT))
+    series = jnp.log1p(count / (a + _SHIFT)) + remainder(a + count + _SHIFT) - remainder(a + _SHIFT)
+    return _log_multisets(a, count), (steps + series) * tangents[0]
+
+
 class _GammaPoisson(dist.GammaPoisson):
     def log_prob(self, value: Any) -> jax.Array:
-        a, count = self.concentration, jnp.asarray(value, float)
+        a, count = jnp.asarray(self.concentration, float), jnp.asarray(value, float)
         found = _log_multisets(a, count) - xlog1py(a, 1 / self.rate) - xlog1py(count, self.rate)
         return jnp.where(count >= 0, found, -jnp.inf)
 
 
 class _BetaBinomial(dist.BetaBinomial):
     def log_prob(self, value: Any) -> jax.Array:
-        a, b = self.concentration1, self.concentration0
+        a, b = jnp.asarray(self.concentration1, float), jnp.asarray(self.concentration0, float)
         count, total = jnp.asarray(value, float), jnp.asarray(self.total_count, float)
         found = _log_multisets(a, count) + _log_multisets(b, total - count)
         inside = (count >= 0) & (count <= total)
         return jnp.where(inside, found - _log_multisets(a + b, total), -jnp.inf)
+
+
+class _StudentT(dist.StudentT):
+    def log_prob(self, value: Any) -> jax.Array:
+        """Accurate on the way to the normal, where NumPyro's gamma functions cancel."""
+        df, z = jnp.asarray(self.df, float), (value - self.loc) / self.scale
+        constant = _log_multisets(df / 2, 0.5) - jnp.log(4 * df) / 2 - jnp.log(self.scale)
+        return constant - (df + 1) / 2 * jnp.log1p(z**2 / df)
 
 
 @jax.custom_jvp
@@ -91,6 +116,7 @@ _STAND_INS = {
     dist.NegativeBinomial2: _GammaPoisson,
     dist.NegativeBinomialProbs: _GammaPoisson,
     dist.BetaBinomial: _BetaBinomial,
+    dist.StudentT: _StudentT,
 }
 CENSORED = (
     dist.LeftCensoredDistribution,

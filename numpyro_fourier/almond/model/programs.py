@@ -48,6 +48,7 @@ _VECTOR_SIZE = 2**21
 # Numbers in a block of a quadrature's nodes, which share all that reads the params alone.
 _NODES_SIZE, _MOST_NODES = 2**17, 32
 _FEW_CALLS = 8  # for a gradient, of which a fit's take less time than compiling one program
+_FEW_FLOPS = 3e7  # likewise, for terms as costly as a gamma function
 _SERIES = 16  # times as long as other terms that a Fourier density takes
 
 
@@ -129,17 +130,20 @@ class Programs:
 
         return in_chunks(call, rows, options.pop("width", self.width), **options)
 
-    def prepare(self, fn: Callable, *rows: Any, width: int | None = None) -> None:
+    def prepare(self, fn: Callable, *rows: Any, width: int | None = None) -> Any:
         """Start compiling what ``run`` will need for rows like these."""
         shape = (width or self.width,)
-        self.compiled(
+        return self.compiled(
             fn, *jax.tree.map(lambda x: to_model(np.zeros(shape + x.shape[1:], x.dtype)), rows)
         )
 
+    def _no_rows(self) -> tuple[np.ndarray, Params]:
+        z = {site.name: np.zeros((0, *site.shape, *site.event)) for site in self.sites.latents}
+        return np.zeros((0, self.space.size)), z
+
     def start_compiling(self) -> None:
         """Have the programs compile side by side, the one that is needed first at the front."""
-        theta = np.zeros((0, self.space.size))
-        z = {site.name: np.zeros((0, *site.shape, *site.event)) for site in self.sites.latents}
+        theta, z = self._no_rows()
         if self.sites.size > _LONG_ROW:
             self.prepare(_tangents, theta, z, z)
         self.prepare(_curvatures, theta, z, theta, z)
@@ -188,7 +192,13 @@ class Programs:
     def _are_few(self, nodes: int) -> bool:
         """Whether the general programs serve these nodes sooner than their own would compile."""
         small = self.width > _BLOCK and not self.sites.has_series
-        return small and 0 < nodes * self.space.size <= _FEW_CALLS * self.width
+        if not (small and 0 < (calls := nodes * self.space.size / self.width) <= _FEW_CALLS):
+            return False
+        cache, key = self.call.model.cache, ("flops", self.call.signature)
+        if key not in cache:
+            found = self.prepare(_curvatures, *2 * self._no_rows()).result().cost_analysis()
+            cache[key] = (found or {}).get("flops", 0.0)
+        return bool(calls * cache[key] <= _FEW_FLOPS)
 
     def prepare_nodes(self, packing: Packing, nodes: int) -> None:
         """Start compiling what ``at_nodes`` and ``weighted_score`` need for so many nodes."""

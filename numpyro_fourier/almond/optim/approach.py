@@ -20,7 +20,7 @@ from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
-from numpyro_fourier.almond.optim import quasi_newton, restarts, smoothness, tolerances
+from numpyro_fourier.almond.optim import cholesky, quasi_newton, restarts, smoothness, tolerances
 from numpyro_fourier.almond.optim.analysis import (
     Analysis,
     by_score_squares,
@@ -113,6 +113,10 @@ class Approach:
         self.starts = given, found.theta
         if flat:
             return self._from_flat_series(found, getattr(given, "level", 0))
+        for later in cholesky.climb(found, directions, self.rng):
+            if not self.steps_left:
+                break
+            self.record(found := later)
         return self.by_climbing(self._tabulated(found))
 
     def _tabulated(self, marginal: Computed) -> Computed:

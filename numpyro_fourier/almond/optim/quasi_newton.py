@@ -29,6 +29,8 @@ _IDLE = 4  # steps running that gain nothing beyond rounding
 _FLATTER = 0.1  # Powell's bound on how far one step may lower the curvature along it
 _ILL_CONDITIONED = 1e13  # as the matrix becomes where a param runs off
 _MOST_STEPS = 150  # and five for each param
+# Steps in a logarithm or logit: one that changes nothing, and one that heads for a boundary.
+_SETTLED, _OUTWARD = 1e-3, 0.2
 
 
 class Curvature(NamedTuple):
@@ -117,8 +119,12 @@ def _gradient(state: Ascent, directions: Directions) -> np.ndarray:
 
 def _is_finished(state: Ascent, directions: Directions, least: float) -> bool:
     gradient = _gradient(state, directions)
-    least = least or (tolerances.NO_GAIN if state.marginal.cost < CHEAP else tolerances.LITTLE_GAIN)
-    gain = gradient @ np.linalg.solve(state.curvature.matrix, gradient) / 2
+    step, marginal = np.linalg.solve(state.curvature.matrix, gradient), state.marginal
+    logs = abs(state.curvature.axes @ step)[: directions.reported][directions.bounded]
+    # A weak variance's curvature, and so the degrees of freedom, change by the share that it moves.
+    weak = marginal.integration == "exact" and _SETTLED < logs.max(initial=0.0) < _OUTWARD
+    cheap, gain = marginal.cost < CHEAP, gradient @ step / 2
+    least = least or (tolerances.NO_GAIN if cheap or weak else tolerances.LITTLE_GAIN)
     return not least < gain < np.inf or state.idle >= _IDLE
 
 

@@ -103,7 +103,7 @@ def check_request(joint: Joint, state: ALMONDState, robust: bool, labels: Labels
         )
     if labels.coords or labels.dims:
         chains = Chains(joint, state.theta, state.position, new_tuning(joint.structure, 0))
-        labels.check(datasets.variables(chains, None)[1])
+        labels.check(datasets.variables(chains, None))
 
 
 def check_estimates(chains: Chains) -> None:

@@ -63,7 +63,7 @@ def _observations(fit: ALMONDFit) -> tuple[np.ndarray, np.ndarray, float]:
     programs, found = fit._programs, [np.zeros((3, 0))]
     with backend.on_host(fit._double):
         scales = checks.scales(Probe(programs, fit._chains.theta))
-        data, _, shares = values.layout(fit._chains)
+        data, shares = values.layout(fit._chains)
     for site in programs.sites.of_kind("observed"):
         x, share = data[site.name], shares[site.name]
         counts = np.broadcast_to(scales.get(site.name, 1.0), site.shape)

@@ -22,9 +22,9 @@ def flattened(params: Params) -> Params:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def variables(chains: Chains, pointwise: np.ndarray | None) -> tuple[Params, dict]:
-    """The observed data, and the shape and plates of all that an export can hold."""
-    (data, found, _), sites = values.layout(chains), chains.joint.sites
+def variables(chains: Chains, pointwise: np.ndarray | None) -> dict:
+    """The shape and plates of all that an export can hold."""
+    found, sites = values.variables(chains), chains.joint.sites
     params = flattened(chains.joint.programs.space.params(chains.theta))
     found = {**found, **{name: (x.shape, {}) for name, x in params.items()}}
     if pointwise is not None:
@@ -35,7 +35,7 @@ def variables(chains: Chains, pointwise: np.ndarray | None) -> tuple[Params, dic
             if site.shape[axis] == math.prod(site.shape) == len(pointwise)
         )
         found[MARGINAL] = (pointwise.shape, {0: next(plates, "unit")})
-    return data, found
+    return found
 
 
 def assemble(

@@ -40,7 +40,7 @@ def conditional_draws(marginal: Marginal, chains: Chains, site: str, rng: Rng) -
 def index_of(chains: Chains, labels: Labels, site: str) -> Any:
     import pandas
 
-    variables, sites = values.layout(chains).variables, chains.joint.sites
+    variables, sites = values.variables(chains), chains.joint.sites
     others = {x.name for x in sites.samples if x.kind not in ("latent", "discrete")}
     names = sorted(variables.keys() - others - {x.name for x in sites.params})
     if site not in names:

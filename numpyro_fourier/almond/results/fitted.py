@@ -555,7 +555,8 @@ class ALMONDFit:
         assessment.warn_of_weights(self._chains)
         groups["posterior"] |= datasets.flattened(self._programs.space.params(groups.pop("theta")))
         pointwise = self._here.likelihood.pointwise
-        groups["observed_data"], known = datasets.variables(self._chains, pointwise)
+        groups["observed_data"] = values.layout(self._chains).data
+        known = datasets.variables(self._chains, pointwise)
         groups["constant_data"] = {} if pointwise is None else {datasets.MARGINAL: pointwise}
         masked = [site.name for site in self._programs.sites.samples if site.masked]
         note = (

@@ -148,10 +148,9 @@ def check_indices(programs: Programs, theta: np.ndarray, given: Params) -> None:
 
 
 class Layout(NamedTuple):
-    """The observed data, and the shape and the plates of every site."""
+    """The observed data."""
 
     data: Params
-    variables: dict[str, tuple[tuple[int, ...], dict[int, str]]]
     shares: Params  # how much of an observation each number of the data is: 0 if it is masked
 
 
@@ -175,11 +174,21 @@ def _data(programs: Programs, theta: jax.Array, z: Params) -> tuple[Params, Para
     return data, {site["name"]: _shares(site)[None] for site in observed}
 
 
+def variables(chains: Chains) -> dict[str, tuple[tuple[int, ...], dict[int, str]]]:
+    """The shape and the plates of every site, for which nothing need be compiled."""
+    programs, z = chains.joint.programs, chains.joint.packing.unpack(chains.position[:1])
+    cache, key = programs.call.model.cache, ("variables", programs.sites)
+    if key not in cache:
+        inputs = jax.tree.map(to_model, (chains.theta[None], z))
+        jax.eval_shape(functools.partial(_data), programs, *inputs)
+    return cache[key]
+
+
 def layout(chains: Chains) -> Layout:
     programs, z = chains.joint.programs, chains.joint.packing.unpack(chains.position[:1])
-    data, shares = jax.tree.map(lambda x: x[0], programs.run(_data, chains.theta[None], z, width=1))
-    variables = programs.call.model.cache["variables", programs.sites]
-    return Layout(data, variables, shares)
+    return Layout(
+        *jax.tree.map(lambda x: x[0], programs.run(_data, chains.theta[None], z, width=1))
+    )
 
 
 def _latents(joint: Joint, posterior: Params) -> Params:
