@@ -5,6 +5,7 @@ electricity_long.csv of the Python package xlogit has them.
 """
 
 import argparse
+import re
 import time
 
 import jax
@@ -73,10 +74,10 @@ def compared(truth, seed):
     return (true - ours).mean(), (true - theirs).mean(), seconds, fit.converged
 
 
-def truths(seeds):
+def truths(seeds, pattern):
     means = []
     print("| truth | learned_prior | mixture | difference | median and most seconds | converged |")
-    for truth in TRUTHS:
+    for truth in (x for x in TRUTHS if re.search(pattern, x)):
         ours, theirs, seconds, converged = np.array([compared(truth, seed) for seed in seeds]).T
         means.append([ours.mean(), theirs.mean()])
         print(
@@ -165,12 +166,15 @@ def main():
     parser.add_argument("--first-seed", type=int, default=9000)
     parser.add_argument("--count", type=int, default=10)
     parser.add_argument("--data", help="the file of choices, for electricity")
+    parser.add_argument("--only", default="", help="a pattern for the truths to run")
     options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.count)
     if options.study == "electricity":
         electricity(options.data)
+    elif options.study == "truths":
+        truths(seeds, options.only)
     else:
-        study = {"truths": truths, "poisson": poisson, "groups": groups}[options.study]
-        study(range(options.first_seed, options.first_seed + options.count))
+        {"poisson": poisson, "groups": groups}[options.study](seeds)
 
 
 if __name__ == "__main__":

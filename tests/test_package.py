@@ -53,6 +53,13 @@ def test_density_and_almond_do_not_import_each_other(half):
     }
 
 
+def test_formulas_use_only_public_names():
+    ours = {name for name in imported_by("numpyro_fourier/mixed") if "numpyro_fourier." in name}
+    assert {name.split(".")[1] for name in ours} == {"mixed"}
+    for path in (ROOT / "numpyro_fourier/mixed").glob("*.py"):
+        assert not re.search(r"\b(nf|fit)\._", path.read_text()), path
+
+
 @pytest.mark.parametrize("layer", LAYERS[1:])
 def test_the_engine_imports_in_one_direction(layer):
     names = imported_by(f"numpyro_fourier/almond/{layer}")

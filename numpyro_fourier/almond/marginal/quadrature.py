@@ -33,6 +33,8 @@ _MOVES = 8  # of the nodes, at one value of the params
 _NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
 _WORTH_COMPILING = 3e7  # numbers in a pass for each param, which take about a second
 _OTHER_MODE = 1e-4  # the share of a unit's mass that a mode must have to matter
+# Posterior sds within which a series' ripples in a plane are under the nodes, and not other modes.
+_COVERED = 6.0
 _SEARCHES, _FEW_SEARCHES = 16, 4  # for other modes, from draws of the prior
 
 
@@ -61,7 +63,15 @@ class Quadrature(Computed):
     @property
     def accuracies(self) -> tuple[Accuracy, ...]:
         """If a finer rule is cheap, if it is not, and if there is none."""
+        if self._is_joint_series:
+            # The shift is spread over many coefficients. No other method would do better than the
+            # last rule, and the verdict sees its error.
+            return Accuracy(0.05, 0.1), Accuracy(0.05, 0.1), Accuracy(0.3, math.inf)
         return Accuracy(1e-3, 1e-3), Accuracy(0.05, 0.03), Accuracy(0.3, 0.1)
+
+    @property
+    def _is_joint_series(self) -> bool:
+        return self.dim == 2 and self.joint.sites.has_series
 
     @property
     def integration(self) -> Integration:
@@ -250,6 +260,7 @@ class Quadrature(Computed):
         count = _SEARCHES if _SEARCHES * joint.cost < _FREE else _FEW_SEARCHES
         modes = at_modes(joint, self.theta, self._from_prior(count))
         peaks = joint.evaluate(self.theta, np.array([x.mean for x in modes])).units
+        near = _COVERED**2 if self._is_joint_series else 4 + dim
         for mode, peak in zip(modes, peaks, strict=True):
             # Flatter than the whole posterior, a climb has stopped on a ledge, not at a mode.
             volume = np.minimum(mode.log_volume(), self.placement.log_volume() + dim)
@@ -257,7 +268,7 @@ class Quadrature(Computed):
             offset = np.linalg.solve(
                 self.placement.factor, (mode.mean - self.placement.mean)[..., None]
             )
-            for unit in np.flatnonzero((mass > _OTHER_MODE) & ((offset**2).sum((1, 2)) > 4 + dim)):
+            for unit in np.flatnonzero((mass > _OTHER_MODE) & ((offset**2).sum((1, 2)) > near)):
                 beyond = self.rule.nodes @ offset[unit, :, 0] > 0.7 * (offset[unit] ** 2).sum()
                 if self.shares[beyond, unit].sum() < min(mass[unit], 1.0) / 10:
                     return True
