@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numpyro_fourier.mixed.data import select, tidy
+from numpyro_fourier.mixed.data import select
 from numpyro_fourier.mixed.design import Matrix, factor_levels, independent, model_matrix
 from numpyro_fourier.mixed.problem import Problem
 
@@ -103,6 +103,6 @@ def reference_grid(
         pd.MultiIndex.from_product(values.values(), names=values).to_frame() if values else data[:1]
     )
     if not asked:
-        return tidy(grid), pd.Index(["overall"])
+        return grid, pd.Index(["overall"])
     cells = pd.MultiIndex.from_product([values[name] for name in asked], names=asked)
-    return tidy(grid), cells if len(asked) > 1 else cells.get_level_values(0)
+    return grid, cells if len(asked) > 1 else cells.get_level_values(0)

@@ -56,3 +56,21 @@ def tidy(data: pd.DataFrame) -> pd.DataFrame:
     """Complete rows, with booleans, text and dates as categoricals that have no unused level."""
     data = data.reset_index(drop=True)
     return pd.DataFrame({name: _tidy(data[name]) for name in data}, data.index)
+
+
+def like(data: pd.DataFrame, fitted: pd.DataFrame) -> pd.DataFrame:
+    """Tidy rows, with each column a factor if it was one in the fit, and otherwise numbers."""
+    found = tidy(data)
+    for name, column in found.items():
+        if isinstance(kind := fitted[name].dtype, pd.CategoricalDtype):
+            codes = {x: k for k, x in enumerate(kind.categories)}
+            given = [codes.setdefault(x, len(codes)) for x in column]
+            found[name] = pd.Categorical.from_codes(given, pd.Index(list(codes)), kind.ordered)
+        elif pd.api.types.infer_dtype(column.tolist()) in (*_NUMBERS, "boolean"):
+            found[name] = pd.to_numeric(np.array(column.tolist()) * 1)
+        else:
+            raise ValueError(
+                f"Column '{name}' held numbers in the fit, but now has {column.tolist()[0]!r}. "
+                "Give them one type."
+            )
+    return found

@@ -12,26 +12,36 @@ from formulaic.transforms import C
 
 from numpyro_fourier.mixed.formula import Bar, Terms, names_in
 
-_CONTEXT = {"factor": C, "sqrt": np.sqrt, "abs": np.abs}
-_SMALL_INTEGER = 2**12  # beyond which a fifth power would overflow
+_CONTEXT = {"factor": C, "sqrt": np.sqrt, "abs": np.abs, "pi": np.pi, "TRUE": True, "FALSE": False}
 # Shares of a column's length that the earlier ones leave. Below the first it is rounding. Below the
 # others it is centred on them, since a coefficient or a correlation would be hard to resolve.
 _ALIASED, _FIXED_COLLINEAR, _RANDOM_COLLINEAR = 1e-11, 1e-3, 0.1
 _ESTIMABLE = 1e-7  # of the terms that must cancel in a row that can be estimated
 
 
+def _for_arithmetic(spec: Any, data: pd.DataFrame) -> pd.DataFrame:
+    """With floats for integers, which overflow, and with numbers for booleans inside a call."""
+    terms: Any = formulaic.Formula.from_spec(getattr(spec, "formula", spec))
+    calls = [x.expr for term in terms for x in term.factors if x.expr not in data]
+    coded = [x for x in calls if x.startswith(("C(", "factor("))]
+    labels, computed = (names_in(x, list(data)) for x in (coded, list({*calls} - {*coded})))
+    kinds: dict[str, type] = {
+        x: float for x in data if data[x].dtype == np.int64 and x not in labels
+    }
+    flags = (x for x in computed if x in data and np.asarray(data[x]).dtype == bool)
+    return data.astype(kinds | dict.fromkeys(flags, bool))
+
+
 def model_matrix(spec: Any, data: pd.DataFrame, **options: Any) -> Any:
     """From a formula, or from the ``model_spec`` of an earlier matrix."""
-    large = [x for x in data if data[x].dtype == np.int64 and abs(data[x]).max() > _SMALL_INTEGER]
-    data = data.astype(dict.fromkeys(large, float))
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("error", DataMismatchWarning)
             options |= {"context": _CONTEXT, "na_action": "ignore"}
-            found: Any = formulaic.model_matrix(spec, data, **options)
+            found: Any = formulaic.model_matrix(spec, _for_arithmetic(spec, data), **options)
     except DataMismatchWarning as error:
         raise ValueError(_new_level(spec, data) or str(error)) from None
-    except FormulaicError as error:
+    except (FormulaicError, SyntaxError) as error:
         raise ValueError(f"The formula cannot be evaluated: {error}") from error
     if (bad := ~np.isfinite(found.to_numpy(float))).any():
         raise ValueError(
@@ -63,7 +73,7 @@ def _new_level(spec: Any, data: pd.DataFrame) -> str | None:
 
 def numbers(text: str, data: pd.DataFrame) -> np.ndarray:
     """The values of an expression, such as an offset."""
-    found = model_matrix(f"0 + I({text})" if text not in data else f"0 + `{text}`", data)
+    found = model_matrix(f"0 + I({text})" if text not in data else f"0 + I(`{text}`)", data)
     if found.shape[1] != 1 or found.model_spec.factor_contrasts:
         raise ValueError(f"'{text}' must be one column of numbers. Convert it first.")
     return found.to_numpy(float)[:, 0]

@@ -55,6 +55,11 @@ def _frequencies(weights: Any, data: Any, count: int) -> np.ndarray:
     column = select(data, [f"`{weights}`"])[weights] if isinstance(weights, str) else weights
     if np.ndim(column) != 1 or len(column) != count:
         raise ValueError(f"`weights` must name a column, or have a number for all {count} rows.")
+    if isinstance(column, pd.Series) and isinstance(data, pd.DataFrame):
+        if not column.index.equals(data.index):
+            raise ValueError(
+                "`weights` and `data` have different indexes. Make it a column of theirs."
+            )
     found = pd.to_numeric(pd.Series(list(column))).to_numpy(float, na_value=np.nan)
     if (bad := (found < 0) | np.isinf(found)).any():
         raise ValueError(

@@ -12,7 +12,7 @@ _NAME = re.compile(
     r"|(?<![\w.])([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))"
 )
 # What may stand bare in a call such as C(x, contr.sum) without being a column.
-_LIBRARY = re.compile(r"(np|contr)\..*|Treatment|Sum|Poly|Helmert|Diff|int|float|str")
+_LIBRARY = re.compile(r"(np|contr)\..*|Treatment|Sum|Poly|Helmert|Diff|int|float|str|pi|TRUE|FALSE")
 
 
 class Bar(NamedTuple):
@@ -82,7 +82,8 @@ def _bars(effects: str, bar: str, groups: str) -> list[Bar]:
 
 
 def right_side(text: str) -> Terms:
-    fixed, offsets, bars = [], [], []
+    fixed: list[str] = []
+    offsets, bars = [], []
     pieces = ["+", *_split(text, "+", "-")]
     for sign, piece in zip(pieces[::2], pieces[1::2], strict=True):
         parts = _split(_inside(piece) or "", "|", "||")
@@ -90,6 +91,17 @@ def right_side(text: str) -> Terms:
             bars += _bars(*parts)
         elif sign == "+" and (offset := _inside(piece, "offset")):
             offsets.append(offset)
+        elif sign == "+" and parts[0] and not parts[1:] and (inner := right_side(parts[0])).bars:
+            # As lme4 prints a term that has two bars.
+            fixed, offsets, bars = (
+                [*fixed, inner.fixed[1:]],
+                offsets + inner.offsets,
+                bars + inner.bars,
+            )
+        elif _inside(piece, "offset"):
+            raise ValueError(f"An offset cannot be subtracted. Put the sign inside {piece}.")
+        elif piece == ".":
+            raise ValueError("A formula cannot have '.' for all other columns. Name them.")
         elif len(parts) > 1 or len(_split(piece, "|", "||", "~")) > 1:
             raise ValueError(
                 f"{piece!r} is not a term. Add each random term in its own brackets, as in "
@@ -109,6 +121,11 @@ def parse(formula: str) -> tuple[list[str], Terms]:
     response = [sides[0]] if pair is None else _split(pair, ",")[::2]
     if pair is not None and len(response) != 2:
         raise ValueError(f"{sides[0]} needs two columns: cbind(successes, failures).")
+    if sides[0] in _split(sides[2], "+", "*", ":"):
+        raise ValueError(
+            f"The response {sides[0]} is on both sides of the formula. Drop that term."
+        )
+    response = [_inside(x, "(?:factor|ordered)") or x for x in response]
     return response, right_side(sides[2])
 
 

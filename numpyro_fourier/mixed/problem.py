@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numpyro_fourier.mixed.data import like
 from numpyro_fourier.mixed.design import Grouping, Predictor, Rows
 from numpyro_fourier.mixed.families import FAMILIES, LINKS
 from numpyro_fourier.mixed.model import DISPERSION, MEAN, ZEROS, Effects, Linear, Model
@@ -27,6 +28,7 @@ _TAKEN = (
 )
 _SUFFIXES = ("", "_sd", "_corr", "_coefs", "_groups", "_term", "_centred", "_decentered")
 _START_ZEROS = -1.0  # a logit: far enough from no inflation to have a gradient
+_PROBED = 32  # rows, each with the largest value of some column
 _LINKED_SD = 0.5  # the start of an sd on a log or logit scale
 _JITTER = 1e-13  # so that correlations of 1 have a Cholesky factor
 
@@ -94,6 +96,33 @@ class Problem:
     @cached_property
     def rows(self) -> dict[str, Rows]:
         return {role: x.rows(self.data) for role, x in self.predictors.items()}
+
+    @cached_property
+    def _is_by_row(self) -> bool:
+        """Whether some rows are the same when they are evaluated alone."""
+        for role, predictor in self.predictors.items():
+            whole = np.column_stack([*self.rows[role][:2], *self.rows[role].slopes])
+            for row in list(dict.fromkeys(whole.argmax(0)[::-1]))[:_PROBED]:
+                try:
+                    own = predictor.rows(self.data.iloc[[row]], "average")
+                except ValueError:  # as when one row has no spread to divide by
+                    return False
+                if not np.allclose(
+                    np.column_stack([*own[:2], *own.slopes]), whole[row], atol=1e-12
+                ):
+                    return False
+        return True
+
+    def rows_of(self, data: pd.DataFrame, effects: str) -> dict[str, Rows]:
+        """For other data."""
+        if not self._is_by_row:
+            raise ValueError(
+                "An expression in the formula reads a whole column, as x - x.mean() does, so it "
+                "would mean something else for other rows. Use center(x) or scale(x), or put it in "
+                "a column of its own."
+            )
+        data = like(data, self.data)
+        return {role: x.rows(data, effects) for role, x in self.predictors.items()}
 
     @cached_property
     def design(self) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from scipy import special
 import numpyro_fourier as nf
 from numpyro_fourier.mixed import components
 from numpyro_fourier.mixed.contrasts import reference_grid, type_three
-from numpyro_fourier.mixed.data import select, tidy
+from numpyro_fourier.mixed.data import select
 from numpyro_fourier.mixed.design import Rows
 from numpyro_fourier.mixed.model import MEAN
-from numpyro_fourier.mixed.predictions import COLUMNS, Design, Predictions
+from numpyro_fourier.mixed.predictions import COLUMNS, Predictions
 from numpyro_fourier.mixed.problem import Problem
 
 _MOST_PAIRS = 50_000
@@ -38,6 +38,13 @@ def _holm(p_values: pd.Series) -> np.ndarray:
     order = np.argsort(found := p_values.to_numpy(copy=True))
     found[order] = np.maximum.accumulate(found[order] * (p_values.count() - np.arange(len(order))))
     return np.minimum(found, 1.0)
+
+
+def _moments(problem: Problem) -> np.ndarray:
+    """Sums that tell one fixed design from another, whatever the order of its rows and columns."""
+    rows, ranks = problem.rows[MEAN], pd.Series(problem.response.values).rank().to_numpy()
+    design = rows.fixed[:, problem.predictors[MEAN].matrix.kept]
+    return np.sort(np.array([ranks**0, ranks]) @ np.hstack([abs(design), design**2]))
 
 
 class MixedFit:
@@ -165,9 +172,6 @@ class MixedFit:
             rows[term] = (test.statistic, test.df, test.den_df, test.p_value)
         return pd.DataFrame(rows.values(), list(rows), ["statistic", "df", "den_df", "p_value"])
 
-    def _design(self, data: pd.DataFrame, effects: str) -> Design:
-        return {role: x.rows(data, effects) for role, x in self._problem.predictors.items()}
-
     def _texts(self, effects: str) -> list[str]:
         return [text for x in self._problem.predictors.values() for text in x.texts(effects)]
 
@@ -201,10 +205,12 @@ class MixedFit:
             (len(table), len(self._predictions.categories(scale) or [0]), len(COLUMNS)), np.nan
         )
         if complete.any():
+            if data is None:
+                design = {k: x.rows(own, effects) for k, x in self._problem.predictors.items()}
+            else:
+                design = self._problem.rows_of(table[complete], effects)
             with jax.enable_x64(True):
-                found[complete] = self._predictions.table(
-                    self._design(tidy(table[complete]), effects), scale
-                )
+                found[complete] = self._predictions.table(design, scale)
         return self._table(found, table.index, scale)
 
     def means(
@@ -234,7 +240,9 @@ class MixedFit:
         groups = {name for *_, x in self._problem.terms() for name in x.bar.columns}
         if effects == "fitted" and (unnamed := sorted(groups - set(cells.names))):
             raise ValueError(f'effects="fitted" needs known groups. Add {unnamed} to `factors`.')
-        design = {k: _averaged(x, len(cells)) for k, x in self._design(grid, effects).items()}
+        design = {
+            k: _averaged(x, len(cells)) for k, x in self._problem.rows_of(grid, effects).items()
+        }
         with jax.enable_x64(True):
             if not pairwise:
                 return self._table(self._predictions.table(design, scale), cells, scale)
@@ -264,12 +272,8 @@ class MixedFit:
             return "they were fitted to different rows. Drop the rows with missing values first."
         if bool(self.fit.summary.integrated_out) != bool(other.fit.summary.integrated_out):
             return "only one is by REML. Fit both with reml=False."
-        # The columns may come in any order, and so may the rows.
-        one, two = (
-            np.unique(np.sort(x._problem.rows[MEAN].fixed, 0), axis=1) for x in (self, other)
-        )
-        if self.fit.summary.integrated_out and not (
-            one.shape == two.shape and np.allclose(one, two, 1e-10, 0)
-        ):
+        one, two = (_moments(x._problem) for x in (self, other))
+        same = one.shape == two.shape and np.allclose(one, two, rtol=1e-9, atol=0)
+        if self.fit.summary.integrated_out and not same:
             return "they are by REML with different fixed effects. Fit both with reml=False."
         return None

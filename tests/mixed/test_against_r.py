@@ -150,8 +150,8 @@ def test_comparisons_need_the_same_rows_and_under_reml_the_same_fixed_effects(sl
         fits = {x: fit(f"Reaction ~ {x}", gaps) for x in "ab"}
     with pytest.raises(ValueError, match="different rows"):
         nf.compare(fits)
-    fits = {x: fit(f"Reaction ~ {x}", SLEEP, reml=True) for x in ("Days", "sqrt(Days)")}
-    assert_allclose(fits["Days"].fixed_effects.df, 178, rtol=1e-4)
+    fits = {x: fit(f"Reaction ~ I(Days {x})", SLEEP, reml=True) for x in ("> 4", "% 2")}
+    assert_allclose(fits["> 4"].fixed_effects.df, 178, rtol=1e-4)
     with pytest.raises(ValueError, match="different fixed effects"):
         nf.compare(fits)
 
@@ -187,3 +187,21 @@ def test_ratings_are_clmms():
     assert_allclose(shifted, cuts, atol=1e-3)
     chances = np.diff(special.expit(cuts - beta[0] - beta[1] / 2), prepend=0, append=1)
     assert_allclose(found.means("temp").estimate["warm"], chances, rtol=2e-3)
+
+
+@slow
+def test_new_rows_are_coded_as_the_fitted_ones_were():
+    data = SLEEP.assign(day=(SLEEP.Days % 3).astype("category"), late=SLEEP.Days > 4)
+    found = fit("Reaction ~ day * late", data)
+    cells = data.groupby(["day", "late"], observed=True).Reaction.mean().unstack().to_numpy()
+    assert_allclose(found.means("day").estimate, cells.mean(1))
+    new = {"day": [2, 0], "late": [1, 0]}
+    assert_allclose(found.predict(new).estimate, [cells[2, 1], cells[0, 0]])
+    with pytest.raises(ValueError, match="'day' has the level 7"):
+        found.predict({"day": [7], "late": [True]})
+    centred = fit("Reaction ~ I(Days - Days.mean())", SLEEP)
+    assert_allclose(centred.predict().estimate[0], 251.4051, atol=1e-3)
+    with pytest.raises(ValueError, match="reads a whole column"):
+        centred.predict({"Days": [3]})
+    curved = fit("Reaction ~ bs(Days, df=4) + scale(Subject)", SLEEP)
+    assert_allclose(curved.predict(SLEEP[7:9]).estimate, curved.predict().estimate[7:9])

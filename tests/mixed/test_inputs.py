@@ -50,6 +50,7 @@ def built(monkeypatch):
     [
         ("x + (1 + x | g)", "1 + x", [], [("1 + x", ("g",), True)]),
         ("(x || g) - 1", "1 - 1", [], [("x", ("g",), False)]),
+        ("((1|g) + (0+x|g))", "1 ", [], [("1", ("g",), True), ("0+x", ("g",), True)]),
         ("(0+x|a:b)", "1", [], [("0+x", ("a", "b"), True)]),
         ("(1 | a/b)", "1", [], [("1", ("a",), True), ("1", ("a", "b"), True)]),
         ("(x + f)^2 + offset(log(t + 1))", "1 + (x + f)**2", ["log(t + 1)"], []),
@@ -93,6 +94,11 @@ def test_any_table_gives_the_same_design(built, data):
     assert_array_equal(found["y"], clean["y"])
 
 
+def test_integers_and_booleans_are_numbers_in_an_expression(built):
+    found = built("y ~ 0 + I((1500 * x)^6) + I(x^-1) + I((1 - flag) * x)", DATA)["beta"]["X"]
+    assert_allclose(found.T, [(1500.0 * DATA.x) ** 6, 1 / DATA.x, ~DATA.flag * DATA.x])
+
+
 def test_names_and_labels_stay_text(built):
     names = {"y": "sigma", "x": "dose (mg)", "f": "center", "g": "beta", "flag": "is.on"}
     data = DATA.replace({"f": {"c": "{1 / 0}`|"}}).rename(columns=names)
@@ -119,6 +125,11 @@ def test_missing_values_and_aliased_columns_are_dropped_by_name(built):
         ("y ~ scale", {}, "no column 'scale'"),
         ("y ~ x + (1 | h)", {}, "no column 'h'"),
         ("y ~ x + 1 | g", {}, "in its own brackets"),
+        ("y ~ . + (1 | g)", {}, "Name them"),
+        ("y ~ x + y", {}, "on both sides"),
+        ("y ~ f - offset(x)", {}, "sign inside"),
+        ("y ~ I(x %% 2)", {}, "cannot be evaluated"),
+        ("y ~ x", {"weights": DATA.x[::-1]}, "different indexes"),
         ("y ~ x + (1 | g", {}, "do not match"),
         ("x + (1 | g)", {}, "Give text such as"),
         ("y ~ (1 | log(g))", {}, "columns that name the groups"),
@@ -156,7 +167,7 @@ def test_bad_input_is_named(formula, options, message):
 def test_type_three_compares_unweighted_means_under_any_contrasts(coding):
     data = DATA[:-5].astype({"f": "category", "flag": "category"})
     matrix = Matrix.of(f"{coding} * flag", data, 0.0)
-    cells = data.groupby(["f", "flag"]).y.mean().unstack().to_numpy()
+    cells = data.groupby(["f", "flag"], observed=True).y.mean().unstack().to_numpy()
     coefs = np.linalg.lstsq(matrix.whole(data), data.y)[0]
     rows, columns, both = (np.sort(x @ coefs) for _, x in type_three(matrix, data))
     assert_allclose(rows, np.sort((cells[1:] - cells[0]).mean(1)), atol=1e-9)
