@@ -135,3 +135,18 @@ def test_a_learned_shape_is_the_one_that_is_averaged_over():
     mean = np.exp(learned.fixed_effects.estimate.item() + grid) @ density * 0.01
     assert_allclose(learned.means([], effects="average").estimate, mean, rtol=1e-3)
     assert_allclose(mean, data["y"].mean(), rtol=0.05)
+
+
+def test_the_inflation_may_have_effects_of_its_own():
+    rng = np.random.default_rng(0)
+    first, second = rng.standard_normal((2, GROUPS))[:, GROUP]
+    y = rng.poisson(np.exp(2 + first / 2)) * (rng.random(len(X)) > special.expit(1.5 * second))
+    found = fit("y ~ (1 | g)", {"y": y, "g": GROUP}, "poisson", zero_inflation="(1 | g)")
+    sd = found.variance_components.set_index("group").estimate
+    rate = np.exp(found.fixed_effects.estimate.item() + sd["g"] * GRID)
+    gate = special.expit(found.family_params.estimate.item() + sd["g (zero_inflation)"] * GRID)
+    rows = [(1 - gate) * stats.poisson.pmf(k, rate[:, None]) + gate * (k == 0) for k in y]
+    groups = np.reshape(rows, (GROUPS, ROWS, len(GRID), -1)).prod(1)
+    assert_allclose(found.log_likelihood, np.log(groups @ MASSES @ MASSES).sum(), atol=0.01)
+    mean = (MASSES @ rate) * (1 - MASSES @ gate)
+    assert_allclose(found.means([], effects="average").estimate, mean, rtol=1e-5)
