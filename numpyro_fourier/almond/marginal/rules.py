@@ -11,6 +11,7 @@ from scipy.stats import qmc
 HERMITE = (3, 5, 7, 11, 15, 21)  # nodes on each axis; past these a trapezoidal rule does better
 _FIRST_TRAPEZOID, _FIRST_IN_A_PLANE = 32, 24  # nodes on each axis
 _REACH = 0.25  # standard deviations for each node, so that a finer rule also sees further tails
+_LEAST_REACH = 6.5  # beyond which a normal's tails are lost in the rule's other errors
 _FIRST_POINTS, _GROWTH = 128, 4
 _DEGREES = 5  # of the proposal, a Student's t, and more in many dimensions, where tails cost more
 
@@ -43,7 +44,7 @@ def quadrature(level: int, dim: int) -> Rule:
         logs = np.log(weights) + x**2 / 2
     else:
         t, spacing = np.linspace(-1, 1, count, retstep=True)
-        end = math.asinh(_REACH * count / 2)
+        end = math.asinh(max(_REACH * count, _LEAST_REACH) / 2)
         x, logs = 2 * np.sinh(end * t), np.log(2 * end * spacing * np.cosh(end * t))
     index = np.indices((count,) * dim).reshape(dim, -1).T
     return Rule(x[index], logs[index].sum(1))
