@@ -15,6 +15,7 @@ from scipy import special, stats
 
 import numpyro_fourier as nf
 from problems import joint_priors
+from tests.almond.judged import fitted
 from tests.almond.models import KEY
 
 pytestmark = [
@@ -96,12 +97,12 @@ def test_the_band_the_picture_and_the_export(fit):
     assert fit.to_arviz(num_samples=5)["posterior"]["b"].shape == (4, 5, 120, 2)
 
 
-@pytest.mark.filterwarnings("ignore:The standard errors are rough")
 def test_three_dimensions_by_importance_sampling():
     rng = np.random.default_rng(0)
     u = joint_priors.TRUTHS["three clusters"](rng, 150)
     x = rng.normal(np.c_[u, u[:, 0] + rng.exponential(size=150)], joint_priors.NOISE)
-    fit = nf.ALMOND(joint_priors.noisy_vectors).fit(KEY, x, progress_bar=False)
+    fit = fitted(joint_priors.noisy_vectors, x)
+    assert all("errors are rough" in message for message in fit.summary.messages)
     axis, step = np.linspace(-7, 9, 65, retstep=True)
     grid = np.stack(np.meshgrid(axis, axis, axis, indexing="ij"), -1)
     q = np.exp(np.asarray(fit.distribution("u").log_prob(grid), float)) * step**3

@@ -91,7 +91,7 @@ def test_a_series_too_long_for_its_smoothness_to_be_chosen_says_so():
     def model(x):
         with numpyro.plate("rows", len(x)):
             numpyro.sample(
-                "x", nf.fourier_param("shape", 65, dist.Normal(), smoothness="auto"), obs=x
+                "x", nf.fourier_param("shape", 97, dist.Normal(), smoothness="auto"), obs=x
             )
 
     with pytest.warns(nf.ConvergenceWarning, match="smoothness of 'shape' was left at its default"):

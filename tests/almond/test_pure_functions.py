@@ -69,11 +69,11 @@ def test_upward_curvature_is_a_direction_to_try():
 
 
 @pytest.mark.parametrize("level", range(len(rules.HERMITE) + 2))
-@pytest.mark.parametrize("dim", [1, 2])
-def test_a_quadrature_gives_a_normals_moments(level, dim):
-    nodes, log_weights = rules.quadrature(level, dim)
+@pytest.mark.parametrize("dim, gradual", [(1, False), (2, False), (2, True)])
+def test_a_quadrature_gives_a_normals_moments(level, dim, gradual):
+    nodes, log_weights = rules.quadrature(level, dim, gradual)
     weights = np.exp(log_weights + stats.norm.logpdf(nodes).sum(1))
-    assert len(nodes) == rules.quadrature_size(level, dim)
+    assert len(nodes) == rules.quadrature_size(level, dim, gradual)
     np.testing.assert_allclose([weights @ nodes[:, 0] ** k for k in (0, 2, 4)], [1, 1, 3], 1e-8)
 
 

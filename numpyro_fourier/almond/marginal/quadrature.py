@@ -83,10 +83,10 @@ class Quadrature(Computed):
 
     @property
     def rule(self) -> rules.Rule:
-        return rules.quadrature(self.level, self.dim)
+        return rules.quadrature(self.level, self.dim, self._is_joint_series)
 
     def size(self, level: int) -> int:
-        return rules.quadrature_size(level, self.dim)
+        return rules.quadrature_size(level, self.dim, self._is_joint_series)
 
     @property
     def cost(self) -> float:

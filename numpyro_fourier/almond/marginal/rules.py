@@ -23,22 +23,26 @@ class Rule(NamedTuple):
     log_weights: np.ndarray
 
 
-def quadrature_size(level: int, dim: int) -> int:
+def quadrature_size(level: int, dim: int, gradual: bool = False) -> int:
+    """In a plane, ``gradual`` levels double the whole count, and not that on each axis.
+
+    Two such levels are too alike to show the error at a kink, so they are for smooth integrands.
+    """
     beyond = level - len(HERMITE)
     if beyond < 0:
         return HERMITE[level] ** dim
-    if dim == 2:  # each level doubles the whole count, as on a line
+    if gradual:
         return round(_FIRST_IN_A_PLANE * 2 ** (beyond / 2)) ** 2
     return (_FIRST_TRAPEZOID * 2**beyond) ** dim
 
 
 @functools.lru_cache(32)
-def quadrature(level: int, dim: int) -> Rule:
+def quadrature(level: int, dim: int, gradual: bool = False) -> Rule:
     """A product of Gauss-Hermite rules, or at higher levels of trapezoidal ones on a sinh scale.
 
     Those suit tails that are not normal, kinks, and several modes.
     """
-    count = round(quadrature_size(level, dim) ** (1 / dim))
+    count = round(quadrature_size(level, dim, gradual) ** (1 / dim))
     if level < len(HERMITE):
         x, weights = np.polynomial.hermite_e.hermegauss(count)
         logs = np.log(weights) + x**2 / 2
