@@ -25,19 +25,24 @@ _IMAGINARY = 1e-30  # a complex step, whose derivative has no rounding
 Places = tuple[np.ndarray, np.ndarray]  # in the params' vector: of the sds, and of the correlations
 
 
-def _covariances(space: ParamSpace, free: np.ndarray) -> list[Places]:
-    """The pairs of params that are named and constrained as ``random_effects`` has them."""
+def _covariances(space: ParamSpace, free: np.ndarray, guess: bool) -> list[Places]:
+    """Each correlation matrix with its sds: those named as ``random_effects`` names them.
+
+    To ``guess`` is to take any vector of the right length. A wrong one costs only time.
+    """
     places, found = space.unravel(np.arange(space.size)), []
+    scales = [name for name, x in space.constraints.items() if x == constraints.positive]
     for name, constraint in space.constraints.items():
-        other = name.removesuffix("_corr") + "_sd"
-        if (
-            constraint == constraints.corr_matrix
-            and space.constraints.get(other) == constraints.positive
-        ):
-            sd, corr = places[other], places[name]
+        if constraint not in (constraints.corr_matrix, constraints.corr_cholesky):
+            continue
+        corr, named = places[name], name.removesuffix("_corr") + "_sd"
+        for other in [named] if named in scales else scales * guess:
+            sd = places[other]
             matched = np.ndim(sd) == 1 and np.shape(corr) == (len(sd) * (len(sd) - 1) // 2,)
             if matched and len(corr) and free[sd].all() and free[corr].all():
                 found.append((sd, corr))
+                scales.remove(other)
+                break
     return found
 
 
@@ -98,9 +103,11 @@ class _InFactors:
         return _InFactors(self.inner.nearby(_to_params(x[None], self.pairs)[0]), x, self.pairs)
 
 
-def climb(marginal: Computed, directions: Directions, rng: Rng) -> Iterator[Computed]:
+def climb(
+    marginal: Computed, directions: Directions, rng: Rng, guess: bool = False
+) -> Iterator[Computed]:
     """Each point on the way, or none if the model has no such matrix."""
-    pairs = _covariances(marginal.joint.programs.space, directions.basis.any(1))
+    pairs = _covariances(marginal.joint.programs.space, directions.basis.any(1), guess)
     if not pairs or directions.has_nuisances:
         return
     linear = directions.basis[np.concatenate([x for pair in pairs for x in pair])].any(0)

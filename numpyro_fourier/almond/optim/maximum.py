@@ -153,8 +153,9 @@ class _Maximiser:
         if going and approach.newton and not (found.higher or found.infinite.any()):
             starts, approach.starts = approach.starts, None
             other = starts and restarts.from_other_starts(*starts, found.analysis, here, rng)
-            other = other or restarts.mirrored(found.analysis, here, rng)
-            found = found._replace(higher=other or restarts.off_a_saddle(found.analysis, here, rng))
+            for restart in (restarts.mirrored, restarts.along_a_ridge, restarts.off_a_saddle):
+                other = other or restart(found.analysis, here, rng)
+            found = found._replace(higher=other)
         if found.higher and approach.newton and approach.steps_left > 0 and going:
             higher = approach.record(found.higher.marginal)
             return (

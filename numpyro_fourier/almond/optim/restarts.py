@@ -8,13 +8,14 @@ from numpyro_fourier.almond.backend import epsilon
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.protocol import Directions, Value
 from numpyro_fourier.almond.mcmc.draws import Rng
-from numpyro_fourier.almond.optim import quasi_newton, tolerances
+from numpyro_fourier.almond.optim import cholesky, quasi_newton, tolerances
 from numpyro_fourier.almond.optim.analysis import Analysis
 from numpyro_fourier.almond.optim.boundaries import is_higher, scales_among, walk
 
 _NO_SLOPE = 1e-3  # nats for a factor of e in a scale. In the data's units each row gives about 1
 _FAR_OFF = 20.0  # the factor by which a scale is too small, beyond which climbing is unsafe
 _ACCURATE = 0.1  # nats. A scale that runs off leaves any rule behind
+_FALL = 1.0  # nats lost at e times a scale, which show that a climb will reach its maximum
 _MOST_WALKS = 8
 _CLEAR = 1.0  # a correlation of about 0.7, on its unconstrained scale
 _ASIDE = 3.0  # complete-data standard errors, at which terms of fourth order have a gradient
@@ -28,6 +29,11 @@ def _walked(marginal: Computed, direction: np.ndarray, rng: Rng) -> Computed:
     found = walk(marginal.value(rng, 1.0), direction, rng)[0].marginal
     assert isinstance(found, Computed)
     return found
+
+
+def _soon_falls(marginal: Computed, direction: np.ndarray, rng: Rng) -> bool:
+    """By the rule as it is, for a small part of what a walk's checked values cost."""
+    return marginal.at(marginal.theta + direction, rng).objective < marginal.objective - _FALL
 
 
 def in_the_datas_units(
@@ -50,6 +56,8 @@ def in_the_datas_units(
     slopes = marginal.gradient @ basis
     small = scales & (slopes > -_NO_SLOPE) & ((slopes < _NO_SLOPE) | together)
     for j in [j for j in np.argsort(-slopes) if small[j]][:_MOST_WALKS]:
+        if slopes[j] >= _NO_SLOPE and _soon_falls(marginal, basis[:, j], rng):
+            continue
         found = _walked(marginal, basis[:, j], rng)
         far = (found.theta - marginal.theta) @ basis[:, j] > np.log(_FAR_OFF)
         if slopes[j] < _NO_SLOPE or (far and found.error() < _ACCURATE):
@@ -139,6 +147,20 @@ def mirrored(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
         if found := _climbed(start, directions, here, rng, _NO_SLOPE):
             return found
     return None
+
+
+def along_a_ridge(analysis: Analysis, here: Value, rng: Rng) -> Value | None:
+    """A higher point, where the data fix little but a small scale times its correlation.
+
+    In the Cholesky factor that ridge is straight.
+    """
+    directions, marginal = analysis.directions, here.marginal
+    if (analysis.solution.singular & directions.bounded).sum() < 2:
+        return None
+    if not isinstance(marginal, Computed):
+        return None
+    path = list(cholesky.climb(marginal, directions, rng, guess=True))
+    return _climbed(path[-1], directions, here, rng, _NO_SLOPE) if path else None
 
 
 def collapsed(marginal: Computed, directions: Directions) -> np.ndarray | None:
