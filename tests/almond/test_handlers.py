@@ -16,8 +16,10 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 import numpyro_fourier as nf
+from problems import integrals
 from problems.exact import hidden_markov, maximise
 from problems.mixed import positive
+from tests.almond.judged import check_right, fitted
 from tests.almond.models import (
     KEY,
     fit,
@@ -220,6 +222,24 @@ def test_minibatches_reach_the_full_batch_answer_and_touch_only_their_rows():
     result = fit(almond, x, steps=2000)
     assert normal_means_exact(x).misses(result.params).max() < 0.3
     assert almond.summary(KEY, result, x).converged
+
+
+@pytest.mark.parametrize("integration", ["auto", "langevin"])
+def test_a_fit_from_minibatches_is_the_whole_datas(integration):
+    rng = np.random.default_rng(0)
+    x, group, y = integrals.simulate_binary(rng, rng.normal(0, 1.5, 300), 6)
+
+    def model(x, y):
+        beta, sd = numpyro.param("beta", np.zeros(2)), positive("sd", 1.0)
+        with numpyro.plate("groups", 300, subsample_size=30) as rows:
+            logits = x[rows] @ beta + numpyro.sample("u", dist.Normal(0, sd))[:, None]
+            numpyro.sample("y", dist.Bernoulli(logits=logits).to_event(1), obs=y[rows])
+
+    exact = maximise(
+        lambda beta, sd: integrals.binary(x, group, y, beta, sd * integrals.GRID), beta=[0, 1], sd=1
+    )
+    found = fitted(model, x.reshape(300, 6, 2), y.reshape(300, 6), integration=integration)
+    check_right(found.params, found.summary, exact)
 
 
 def test_batches_handed_in_by_the_user_serve_a_model_with_no_latents():
