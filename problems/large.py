@@ -65,3 +65,37 @@ def item_responses(people, items=40):
     rng = np.random.default_rng(0)
     logits = rng.uniform(0.6, 2, items) * rng.normal(size=(people, 1)) + rng.normal(size=items)
     return Simulated(model, (rng.binomial(1, special.expit(logits)),))
+
+
+def two_humps(units):
+    """Noisy values of a bimodal latent, under a series whose smoothness is to be chosen."""
+    import numpyro_fourier as nf  # here, so that a benchmark can choose which version is imported
+
+    def model(x):
+        base = dist.Normal(numpyro.param("loc", 0.0), positive("scale", 1.0))
+        prior = nf.fourier_param("shape", 12, base, smoothness="auto")
+        with numpyro.plate("units", units):
+            numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), 1.0), obs=x)
+
+    rng = np.random.default_rng(0)
+    latents = rng.normal(rng.choice([0.0, 3.0], units, p=[0.4, 0.6]), 0.5)
+    return Simulated(model, (rng.normal(latents),))
+
+
+def crossed(rows):
+    """Binary rows, each of a random user and a random item: 20 for a user, and 200 for an item."""
+    sizes = {"user": rows // 20, "item": rows // 200}
+    truth = {"beta": np.array([-1.0, 0.5, -0.3]), "sd_user": 1.2, "sd_item": 0.7}
+
+    def model(x, user, item, y):
+        beta = numpyro.param("beta", np.zeros(3))
+        a, b = (effects(name, n, positive(f"sd_{name}", 1.0), True) for name, n in sizes.items())
+        with numpyro.plate("rows", rows):
+            numpyro.sample("y", dist.Bernoulli(logits=x @ beta + a[user] + b[item]), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(rows), rng.standard_normal((rows, 2))])
+    codes, logits = [rng.integers(n, size=rows) for n in sizes.values()], x @ truth["beta"]
+    for (name, n), code in zip(sizes.items(), codes, strict=True):
+        logits += rng.normal(0, truth[f"sd_{name}"], n)[code]
+    return Simulated(model, (x, *codes, rng.binomial(1, special.expit(logits))))
