@@ -41,8 +41,10 @@ def main():
     parser.add_argument("--platform", default="cuda", help="JAX's name for the accelerator")
     parser.add_argument("--only", default="", help="a pattern for the rows to run")
     options, agree = parser.parse_args(), True
+    if not (names := [x for x in ROWS if re.search(options.only, x)]):
+        parser.error(f"--only matches none of {list(ROWS)}")
     print("| fit | method | estimates, in SE | errors | log-likelihood | CPU, s | GPU, s | ratio |")
-    for name in (x for x in ROWS if re.search(options.only, x)):
+    for name in names:
         gpu, gpu_cost, kind = processes.apart(first_fit, ROWS[name], f"{options.platform},cpu")
         cpu, cpu_cost, _ = processes.apart(first_fit, ROWS[name], "cpu")
         gaps = (
@@ -52,12 +54,13 @@ def main():
         )
         limits = DRAWN if cpu.integration == "langevin" else COMPUTED
         same = np.less(gaps, limits).all() and gpu.converged and cpu.converged
+        # The gaps pass over missing errors, so the same ones must be missing.
+        same &= np.array_equal(np.isnan(gpu.standard_errors), np.isnan(cpu.standard_errors))
         agree &= same
         print(
             f"| {name} | {gpu.integration} | {gaps[0]:.4f} | {gaps[1]:.2%} | {gaps[2]:.3f} | "
             f"{cpu_cost.wall:.1f} | {gpu_cost.wall:.1f} | {cpu_cost.wall / gpu_cost.wall:.1f} |"
-            + " DISAGREE"
-            * (not same),
+            + ("" if same else " DISAGREE"),
             flush=True,
         )
     print(f"{kind}, {len(os.sched_getaffinity(0))} cores, JAX {jax.__version__}")
