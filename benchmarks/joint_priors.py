@@ -6,6 +6,7 @@ electricity_long.csv of the Python package xlogit has them.
 
 import argparse
 import re
+import sys
 import time
 
 import jax
@@ -71,7 +72,9 @@ def compared(truth, seed):
     first, second = np.exp(-(((new.T[..., None] - AXIS) / NOISE) ** 2) / 2)
     ours = np.log((first @ masses * second).sum(1) / (2 * np.pi * NOISE**2))
     theirs = extreme_deconvolution(x, rng)(new)
-    return (true - ours).mean(), (true - theirs).mean(), seconds, fit.converged
+    found = (true - ours).mean(), (true - theirs).mean(), seconds, fit.converged
+    print(truth, seed, np.round(found, 4), file=sys.stderr)
+    return found
 
 
 def truths(seeds, pattern):

@@ -14,6 +14,7 @@ from typing import Any, cast, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from numpyro_fourier.threads import one_blas_thread
 
@@ -31,6 +32,19 @@ turn = threading.RLock()
 
 def namespace(array: AnyArray | None) -> Any:
     return jnp if isinstance(array, jax.Array) else np
+
+
+def fetched(array: Any) -> np.ndarray:
+    """On the host. If it lies in several processes, they must all ask for it."""
+    spread = isinstance(array, jax.Array) and not array.is_fully_addressable
+    if spread and not array.is_fully_replicated:
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def is_on_mesh(x: Any) -> bool:
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return concrete and isinstance(x.sharding, jax.sharding.NamedSharding)
 
 
 @contextmanager
@@ -54,7 +68,7 @@ def _fresh_constants() -> Iterator[None]:
 
 @contextmanager
 def on_host(double: bool) -> Iterator[None]:
-    """Work on one device, in float64 or float32. NaN and overflow are dealt with by value."""
+    """Work from the host, in float64 or float32. NaN and overflow are dealt with by value."""
     # Accelerators otherwise round float32 matrix products to 10 bits.
     with jax.enable_x64(double), jax.default_matmul_precision("highest"), jax.set_mesh(None):
         with turn, np.errstate(all="ignore"), one_blas_thread(), _fresh_constants():

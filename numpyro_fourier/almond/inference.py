@@ -129,7 +129,8 @@ class ALMOND:
         joint = start.examine(programs, theta)
         count = self.num_chains or start.default_chains(joint, theta)
         # Bad data should get their own error, before SVI meets them.
-        state = start.new_state(joint, theta, rng, count, optim is None)
+        near = fixed is None or not programs.is_large  # a large fit may never need its chains
+        state = start.new_state(joint, theta, rng, count, optim is None, near=near)
         if self.guide is not None:
             how = WarmStart(self.guide, self.loss, self.warm_start_optim, self.warm_start_steps)
             given, drawn = warm_start(call, how, rng, given | programs.space.params(theta), count)

@@ -94,6 +94,12 @@ class Joint:
         return self.size + _OVERHEAD + algebra + series * _SERIES * latents
 
     @property
+    def streams(self) -> bool:
+        """Whether a quadrature's nodes stay on the devices, which takes a little more compiling."""
+        programs = self.programs
+        return programs.is_large or programs.is_spread or jax.default_backend() != "cpu"
+
+    @property
     def spare(self) -> Array | None:
         spare, rows = self.packing.spare, self.programs.rows
         return spare if spare is None or rows is None else spare[rows]

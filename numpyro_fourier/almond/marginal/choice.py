@@ -3,6 +3,7 @@
 import numpy as np
 
 from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal.collapsed.likelihood import Collapsed, suits
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.exact import Exact, Plain, gaussian_posterior
 from numpyro_fourier.almond.marginal.importance import Importance
@@ -34,13 +35,16 @@ def computed(
         return Plain(joint, theta)
     structure, dim = joint.structure, joint.packing.dim
     # Jumps and poles stay where they are as the params move, so on a line enough nodes serve.
-    if not ((structure.smooth or dim == 1) and has_matrix(structure)):
+    if not (structure.smooth or dim == 1) or joint.programs.rows is not None:
         return None
-    if joint.programs.rows is not None:
+    collapses = suits(joint) and not isinstance(failed, Collapsed)
+    if not (has_matrix(structure) or collapses):
         return None
-    z = _start(joint, theta, z[:1])
-    if failed is None and structure.smooth and (exact := gaussian_posterior(joint, theta, z)):
+    z, may_be_normal = _start(joint, theta, z[:1]), structure.smooth and has_matrix(structure)
+    if failed is None and may_be_normal and (exact := gaussian_posterior(joint, theta, z)):
         return exact
+    if collapses:
+        return Collapsed.about(joint, theta, z)
     if dim > SMALL_UNIT or isinstance(failed, Importance):
         return None
     untried = failed is None or isinstance(failed, Exact)

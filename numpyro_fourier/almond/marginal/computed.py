@@ -1,6 +1,7 @@
 """What is shared by the methods that compute the likelihood, as a smooth function of the params."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon, finite, is_double
+from numpyro_fourier.almond.countdown import counted
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import differences, terms
 from numpyro_fourier.almond.marginal.complete import Complete, complete_information
@@ -25,6 +27,9 @@ from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 CHEAP = 2e6  # numbers in a pass that takes a few hundredths of a second
 _CHEAP_CHAINS = 2e5  # numbers in all the chains, up to which R-hat is worth its sweeps
 _SWEEPS = 3  # which tune chains that start in the posterior
+
+# From rows of steps in the params to one independent draw of the latents at each.
+Sampler = Callable[[np.ndarray, Rng], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +84,10 @@ class Computed(Marginal):
         """What ill-conditioning adds to the objective's rounding error."""
         return 0.0
 
+    def sampler(self, directions: Directions) -> Sampler | None:
+        """For data so large that chains would take long, and the params are nearly certain."""
+        return None
+
     def error(self) -> float:
         """The objective's error in nats, which may take further evaluations to find."""
         return self.rounding
@@ -91,7 +100,7 @@ class Computed(Marginal):
         return replace(self, joint=joint)
 
     def gradients(self, thetas: np.ndarray) -> np.ndarray:
-        return np.array([self.nearby(theta).gradient for theta in thetas])
+        return np.array([self.nearby(theta).gradient for theta in counted(thetas, "gradients")])
 
     def resolutions(self) -> differences.Resolutions:
         return differences.Resolutions([self], self, self)

@@ -8,17 +8,23 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from numpyro_fourier.almond.backend import namespace
 from numpyro_fourier.almond.marginal import rules
 from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.placement import Placement, turned
 from numpyro_fourier.almond.marginal.protocol import Integration
 from numpyro_fourier.almond.marginal.quadrature import Accuracy, Quadrature
+from numpyro_fourier.almond.mcmc.draws import Rng
 
 # Effective draws for each dimension: below the first, moments are noise; below the second, the
 # weights are too uneven for their variance to show it.
 _ENOUGH, _TOO_FEW = 4, 10
 _EFFICIENCY = 0.02  # likewise, as a share of the draws
 _UNLUCKY = 3.0  # times its typical size that the noise along one direction may be
+# A squared shift of a unit's mean, in sds. A step that gives none more leaves all the points alone,
+# since new points bring new noise, which would hide what so short a step gains.
+_SLIGHT = 0.1
+_ALWAYS = 512  # points that a rule may have whatever it costs
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +51,40 @@ class Importance(Quadrature):
 
     @property
     def _effective(self) -> np.ndarray:
-        return 1 / (self.shares**2).sum(0)
+        return self._pass.moments.effective
+
+    @property
+    def _always(self) -> int:
+        return _ALWAYS
 
     def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Shrunk towards the present ones, as far as their noise could explain the difference."""
         (mean, covariance, mismatch), dim = super()._moments(), self.dim
-        noise = dim * (dim + 3) / 2 / np.maximum(self._effective, _ENOUGH * dim)
-        belief, identity = np.maximum(1 - noise / mismatch, 0.0), np.eye(dim)
-        covariance = identity + belief[:, None, None] * (covariance - identity)
-        return belief[:, None] * mean, covariance, np.maximum(mismatch - 3 * noise, 0.0)
+        xp, effective = namespace(mean), self._effective
+        noise = dim * (dim + 3) / 2 / xp.maximum(effective, _ENOUGH * dim)
+        belief, identity = xp.maximum(1 - noise / mismatch, 0.0), np.eye(dim)
+        share = xp.minimum(belief, effective / (effective + dim))  # a few points span no volume
+        covariance = identity + share[:, None, None] * (covariance - identity)
+        return belief[:, None] * mean, covariance, xp.maximum(mismatch - 3 * noise, 0.0)
 
     def _is_lost(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        return ~(self._effective > min(_ENOUGH * self.dim, self.size(self.level) / 8))
+        # Under a series, one mode says less of a posterior than even a few points do.
+        enough = self.dim * (0.5 if self.joint.sites.has_series else _ENOUGH)
+        return ~(self._effective > min(enough, self.size(self.level) / 8))
+
+    def _moved(self, placement: Placement, due: np.ndarray, attempt: int) -> Self:
+        """Only the units that need it, and turned: points fitted to their own weights are biased."""
+        turn = np.linalg.qr(np.random.default_rng(attempt).standard_normal((self.dim,) * 2))[0]
+        placement = placement._replace(factor=placement.factor @ turn)
+        return replace(self, placement=placement.where(due, self.placement))
+
+    def at(self, theta: np.ndarray, rng: Rng) -> Self:
+        found = self.nearby(theta)
+        new, old = found._pass.moments, self._pass.moments
+        shift = ((new.mean - old.mean) ** 2).sum(1)
+        # Weights that have gone to one point stay there, and show no shift.
+        slight = (shift < _SLIGHT) & (new.effective > self.dim / 4)
+        return found if slight.all() else found.placed()
 
     def _at_modes(self) -> Placement:
         return turned(super()._at_modes())

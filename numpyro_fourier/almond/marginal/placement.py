@@ -4,22 +4,32 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_fourier.almond.backend import fetched, namespace
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc import positions
 from numpyro_fourier.almond.mcmc.preconditioners import Blocks
+from numpyro_fourier.almond.model.compilation import to_model
 
 _AT_THE_MODE = 0.05  # a squared Newton step, in widths
 _STRETCH = 4.0  # the most by which one set of weights is believed to change a width
 
 
 class Placement(NamedTuple):
-    """A rule's node x is put at ``mean + factor @ x``."""
+    """A rule's node x is put at ``mean + factor @ x``. The arrays may be on the devices."""
 
     mean: np.ndarray  # (units, dim)
     factor: np.ndarray  # (units, dim, dim)
 
+    def on_host(self) -> "Placement":
+        return Placement(*(fetched(x).astype(float, copy=False) for x in self))
+
+    def for_model(self) -> "Placement":
+        return Placement(*map(to_model, self))
+
     def points(self, nodes: np.ndarray) -> np.ndarray:
         """Of shape (n, units, dim)."""
+        if namespace(self.mean) is not np:
+            return self.own(nodes[:, None])
         flat = nodes @ self.factor.reshape(-1, nodes.shape[1]).T
         flat += self.mean.ravel()
         return flat.reshape(len(nodes), *self.mean.shape)
@@ -29,20 +39,25 @@ class Placement(NamedTuple):
         return self.mean + (self.factor * nodes[..., None, :]).sum(-1)
 
     def log_volume(self) -> np.ndarray:
+        xp = namespace(self.factor)
         if self.factor.shape[1] == 1:
-            return np.log(abs(self.factor[:, 0, 0]))
-        return np.linalg.slogdet(self.factor)[1]
+            return xp.log(abs(self.factor[:, 0, 0]))
+        return xp.linalg.slogdet(self.factor)[1]
 
     def where(self, chosen: np.ndarray, other: "Placement") -> "Placement":
+        xp = namespace(chosen)
         return Placement(
-            np.where(chosen[:, None], self.mean, other.mean),
-            np.where(chosen[:, None, None], self.factor, other.factor),
+            xp.where(chosen[:, None], self.mean, other.mean),
+            xp.where(chosen[:, None, None], self.factor, other.factor),
         )
 
     def moved(self, mean: np.ndarray, covariance: np.ndarray) -> "Placement":
         """To these moments of the nodes. A symmetric root keeps the way that they are turned."""
-        values, vectors = np.linalg.eigh(covariance)
-        roots = np.sqrt(np.clip(values, _STRETCH**-2, _STRETCH**2))
+        xp, limits = namespace(mean), (_STRETCH**-2, _STRETCH**2)
+        if mean.shape[1] == 1:
+            return Placement(self.own(mean), self.factor * xp.sqrt(xp.clip(covariance, *limits)))
+        values, vectors = xp.linalg.eigh(covariance)
+        roots = xp.sqrt(xp.clip(values, *limits))
         return Placement(self.own(mean), self.factor @ (vectors * roots[:, None]) @ vectors.mT)
 
 

@@ -14,7 +14,7 @@ def _linear(t: np.ndarray) -> list[np.ndarray]:
     return [1 - t, t]
 
 
-def _cubic(t: np.ndarray) -> list[np.ndarray]:
+def cubic_weights(t: np.ndarray) -> list[np.ndarray]:
     a, b, c = t - 1, t - 2, t - 3
     return [-a * b * c / 6, t * b * c / 2, -t * a * c / 2, t * a * b / 6]
 
@@ -78,7 +78,7 @@ class Grid:
         columns, weights = np.zeros(values[..., :1].shape, int), np.ones(values[..., :1].shape)
         for at in np.moveaxis(np.clip(finite(self.index(values)), 0, self.count - 1), -1, 0):
             first = np.clip(at.astype(int) - cubic, 0, self.count - width)
-            own = np.stack((_cubic if cubic else _linear)(at - first), -1)
+            own = np.stack((cubic_weights if cubic else _linear)(at - first), -1)
             weights = (weights[..., None] * own[..., None, :]).reshape(shape)
             own = first[..., None] + np.arange(width)
             columns = (self.count * columns[..., None] + own[..., None, :]).reshape(shape)

@@ -1,41 +1,47 @@
-"""The marginal likelihood of small units, as a weighted sum over nodes about each posterior.
-
-With the nodes held still the sum is a smooth function of the params, and its gradient is that of
-the log density at the nodes under their posterior weights: one reverse pass.
-"""
+"""The marginal likelihood of small units, as a weighted sum over nodes about each posterior."""
 
 import math
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from numpyro_fourier.almond.backend import epsilon, finite
-from numpyro_fourier.almond.joint import Joint, standard_normal
-from numpyro_fourier.almond.marginal import rules, terms
-from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
+from numpyro_fourier.almond.backend import epsilon, fetched, finite, namespace
+from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal import prior, rules, terms
+from numpyro_fourier.almond.marginal.computed import CHEAP, Computed, Sampler
 from numpyro_fourier.almond.marginal.differences import Resolutions
+from numpyro_fourier.almond.marginal.jitter import Jitter
+from numpyro_fourier.almond.marginal.passes import Pass, Streamed
 from numpyro_fourier.almond.marginal.placement import Placement, at_modes
-from numpyro_fourier.almond.marginal.protocol import GOAL, IMPOSSIBLE, Integration, Value
+from numpyro_fourier.almond.marginal.protocol import (
+    GOAL,
+    IMPOSSIBLE,
+    Directions,
+    Integration,
+    Value,
+)
 from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.probe import Probe
 
 # A rule may have this many nodes whatever it costs, and more within this many numbers a pass.
-_ALWAYS, _WORK, _MOST_NODES, _MOST_POINTS = 512, 1e8, 2**16, 2**26
+_ALWAYS, _WORK, _MOST_NODES = 512, 1e8, 2**16
+_ALWAYS_IF_LARGE = 4096  # since no other method would reach that accuracy with less work
+_MOST_POINTS = 2**26  # to hold on the host at once
 _FREE = 2**16  # numbers in a pass whose time is all overhead
 # Mismatches of the nodes' moments, as twice a Kullback-Leibler divergence, that call for a move.
 _LOOSE, _TIGHT, _LOST = 0.05, 0.005, 3.0
 _COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
 _MOVES = 8  # of the nodes, at one value of the params
-_NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
 _WORTH_COMPILING = 3e7  # numbers in a pass for each param, which take about a second
 _OTHER_MODE = 1e-4  # the share of a unit's mass that a mode must have to matter
 # Posterior sds within which a series' ripples in a plane are under the nodes, and not other modes.
 _COVERED = 6.0
 _SEARCHES, _FEW_SEARCHES = 16, 4  # for other modes, from draws of the prior
+_ENOUGH_SEARCHES = 2**16  # over all units, which share whatever gives them other modes
 
 
 class Accuracy(NamedTuple):
@@ -43,12 +49,6 @@ class Accuracy(NamedTuple):
 
     nats: float
     shift: float  # of the estimates, in standard errors
-
-
-class Pass(NamedTuple):
-    integrals: np.ndarray
-    shares: np.ndarray  # (nodes, units): the posterior weights
-    rest: float  # the terms that are in no unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,37 +92,40 @@ class Quadrature(Computed):
     def cost(self) -> float:
         return self.size(self.level) * self.joint.cost
 
+    @property
+    def streams(self) -> bool:
+        return self.joint.streams
+
+    @property
+    def _always(self) -> int:
+        return _ALWAYS_IF_LARGE if self.joint.programs.is_large else _ALWAYS
+
+    def fits_on_host(self, level: int) -> bool:
+        return self.size(level) * self.placement.mean.size <= _MOST_POINTS
+
     def affords(self, level: int) -> bool:
         size = self.size(level)
-        within = size <= _MOST_NODES and size * self.placement.mean.size <= _MOST_POINTS
-        return within and (size <= _ALWAYS or size * self.joint.cost <= _WORK)
+        within = size <= _MOST_NODES and (self.streams or self.fits_on_host(level))
+        return within and (size <= self._always or size * self.joint.cost <= _WORK)
+
+    @cached_property
+    def local(self) -> Placement:
+        return self.placement.on_host()
 
     @cached_property
     def weights(self) -> np.ndarray:
-        return self.joint.weights(self.theta, self.placement.mean[None])
-
-    def _at_nodes(self) -> tuple[np.ndarray, float]:
-        """The log of each node's weighted density, and the terms that are in no unit."""
-        joint, z = self.joint, self.placement.points(self.rule.nodes)
-        logs, rest = joint.programs.at_nodes(joint.packing, self.theta, z, self.refitted)
-        logs = logs / self.weights + self.rule.log_weights[:, None]
-        if joint.spare is not None:
-            logs += np.where(joint.spare, standard_normal(z), 0.0).sum(-1)
-        logs[~(logs < np.inf)] = -np.inf
-        return logs, float(rest[0])
+        if any(site.scaled for site in self.joint.sites.latents):
+            return self.joint.weights(self.theta, self.local.mean[None])
+        return np.broadcast_to(self.joint.subsampling, len(self.placement.mean))
 
     @cached_property
     def _pass(self) -> Pass:
-        logs, rest = self._at_nodes()
-        top = logs.max(0)
-        shares = np.exp(logs - top, out=logs)
-        total = shares.sum(0)
-        shares /= total
-        return Pass(top + np.log(total) + self.placement.log_volume(), shares, rest)
+        kind = Streamed if self.streams else Pass
+        return kind(self.joint, self.theta, self.placement, self.rule, self.weights, self.refitted)
 
     @property
     def shares(self) -> np.ndarray:
-        return self._pass.shares
+        return self._pass.shares()
 
     @property
     def integrals(self) -> np.ndarray:
@@ -130,46 +133,35 @@ class Quadrature(Computed):
 
     @property
     def objective(self) -> float:
-        found = float(self.weights @ self.integrals + self._pass.rest)
-        return found if math.isfinite(found) else -math.inf
+        return self._pass.total if math.isfinite(self._pass.total) else -math.inf
 
     @cached_property
     def gradient(self) -> np.ndarray:
-        return self._score(self.shares)
-
-    def _weighted_points(self, shares: np.ndarray) -> np.ndarray:
-        z = self.placement.points(self.rule.nodes)
-        if (empty := abs(shares) < _NO_WEIGHT).any():
-            best = z[shares.argmax(0), np.arange(z.shape[1])]
-            z = np.where(empty[..., None], best, z)
-        return z
-
-    def _score(self, shares: np.ndarray) -> np.ndarray:
-        joint, z = self.joint, self._weighted_points(shares)
-        return joint.programs.weighted_score(joint.packing, self.theta, z, shares, self.refitted)
+        return self._pass.gradient()
 
     def unit_scores(self, basis: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        joint = self.joint
-        if joint.sites.has_series and basis.shape[1] * self.cost > _WORTH_COMPILING:
-            z, shares = self._weighted_points(self.shares), self.shares / self.weights
-            with suppress(TypeError):  # as forward mode raises at a custom_vjp
-                found = joint.programs.unit_scores(joint.packing, self.theta, z, shares, basis)
-                return finite(found)
-        return super().unit_scores(basis, steps)
-
-    def _raw_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        x, shares, dim = self.rule.nodes, self.shares, self.dim
-        mean = shares.T @ x
-        second = shares.T @ (x[:, None] * x[..., None]).reshape(len(x), -1)
-        return mean, second.reshape(-1, dim, dim) - mean[:, None] * mean[..., None]
+        joint, theta = self.joint, self.theta
+        costly = joint.sites.has_series and basis.shape[1] * self.cost > _WORTH_COMPILING
+        if not (costly and self.fits_on_host(self.level) and prior.is_shared(joint, theta)):
+            return super().unit_scores(basis, steps)
+        shares = self.shares
+        found = basis.T @ finite(
+            prior.unit_scores(joint, theta, self._pass.weighted_points(shares), shares)
+        )
+        direct = basis[prior.direct(joint, theta, self.position, basis.any(1))].any(0)
+        if direct.any():
+            found[direct] = super().unit_scores(basis[:, direct], steps[direct])
+        return found
 
     def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean and covariance of each unit's nodes, and their mismatch beyond any noise."""
-        (mean, covariance), dim = self._raw_moments(), self.dim
+        (mean, covariance, _), identity = self._pass.moments, np.eye(self.dim)
         if self.floor is not None:
-            added = np.linalg.solve(self.placement.factor, self.floor[..., None] * np.eye(dim))
-            covariance += added @ added.mT
-        mismatch = (mean**2).sum(1) + ((covariance - np.eye(dim)) ** 2).sum((1, 2)) / 2
+            added = namespace(mean).linalg.solve(
+                self.placement.factor, self.floor[..., None] * identity
+            )
+            covariance = covariance + added @ added.mT
+        mismatch = (mean**2).sum(1) + ((covariance - identity) ** 2).sum((1, 2)) / 2
         return mean, covariance, mismatch
 
     def _is_lost(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
@@ -178,22 +170,26 @@ class Quadrature(Computed):
         return ~(((mean**2).sum(1) < _LOST) & (least > _COLLAPSED))
 
     def _at_modes(self) -> Placement:
-        return at_modes(self.joint, self.theta, self.placement.mean[None])[0]
+        return at_modes(self.joint, self.theta, self.local.mean[None])[0]
+
+    def _moved(self, placement: Placement, due: np.ndarray, attempt: int) -> Self:
+        return replace(self, placement=placement)
 
     def placed(self, tolerance: float = _LOOSE) -> Self:
         """With the nodes where they are if they serve, and otherwise moved until they do."""
         for attempt in range(_MOVES):
             mean, covariance, mismatch = self._moments()
-            if (mismatch < tolerance).all():
+            if not (due := ~(mismatch < tolerance)).any():
                 break
-            lost, usable = self._is_lost(mean, covariance), np.isfinite(mismatch)
-            covariance[~usable] = np.eye(self.dim)
+            xp = namespace(mean)
+            lost, usable = self._is_lost(mean, covariance) & due, xp.isfinite(mismatch)
+            covariance = xp.where(usable[:, None, None], covariance, np.eye(self.dim))
             placement = self.placement.moved(finite(mean), covariance)
             if lost.any() and not attempt:
                 placement = self._at_modes().where(lost, placement)
             elif not usable.all():
                 break
-            self = replace(self, placement=placement)
+            self = self._moved(placement, due, attempt)
         return self
 
     def at(self, theta: np.ndarray, rng: Rng) -> Self:
@@ -258,19 +254,20 @@ class Quadrature(Computed):
         """Whether a climb from the prior finds mass where the nodes give next to none."""
         joint, dim = self.joint, self.dim
         count = _SEARCHES if _SEARCHES * joint.cost < _FREE else _FEW_SEARCHES
+        count = min(count, -(-_ENOUGH_SEARCHES // joint.packing.num_units))
         modes = at_modes(joint, self.theta, self._from_prior(count))
         peaks = joint.evaluate(self.theta, np.array([x.mean for x in modes])).units
         near = _COVERED**2 if self._is_joint_series else 4 + dim
         for mode, peak in zip(modes, peaks, strict=True):
             # Flatter than the whole posterior, a climb has stopped on a ledge, not at a mode.
-            volume = np.minimum(mode.log_volume(), self.placement.log_volume() + dim)
+            volume = np.minimum(mode.log_volume(), self.local.log_volume() + dim)
             mass = np.exp(peak + volume + dim / 2 * math.log(2 * math.pi) - self.integrals)
-            offset = np.linalg.solve(
-                self.placement.factor, (mode.mean - self.placement.mean)[..., None]
-            )
-            for unit in np.flatnonzero((mass > _OTHER_MODE) & ((offset**2).sum((1, 2)) > near)):
-                beyond = self.rule.nodes @ offset[unit, :, 0] > 0.7 * (offset[unit] ** 2).sum()
-                if self.shares[beyond, unit].sum() < min(mass[unit], 1.0) / 10:
+            offset = np.linalg.solve(self.local.factor, (mode.mean - self.local.mean)[..., None])
+            squares = (offset**2).sum((1, 2))
+            if len(units := np.flatnonzero((mass > _OTHER_MODE) & (squares > near))):
+                beyond = self.rule.nodes @ offset[units, :, 0].T > 0.7 * squares[units]
+                seen = (self._pass.shares(units) * beyond).sum(0)
+                if (seen < np.minimum(mass[units], 1.0) / 10).any():
                     return True
         return False
 
@@ -279,8 +276,8 @@ class Quadrature(Computed):
         level, z = max(self.level, len(rules.HERMITE)), self._from_prior(_SEARCHES)
         if not self.affords(level + 1):
             return None
-        floor = np.sqrt(np.median((z - self.placement.mean) ** 2, 0))
-        placement = Placement(self.placement.mean, floor[..., None] * np.eye(self.dim))
+        floor = np.sqrt(np.median((z - self.local.mean) ** 2, 0))
+        placement = Placement(self.local.mean, floor[..., None] * np.eye(self.dim))
         return replace(self, placement=placement, level=level, floor=floor).placed()
 
     def resolutions(self) -> Resolutions:
@@ -295,29 +292,47 @@ class Quadrature(Computed):
             self.level < len(rules.HERMITE)
         )
 
+    def _one_sd_away(self) -> np.ndarray:
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], self.placement.mean.shape)
+        return self.local.own(np.array([signs, -signs]))
+
     @cached_property
     def position(self) -> np.ndarray:
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], self.placement.mean.shape)
         if self.level < len(rules.HERMITE):
-            return self.placement.own(np.array([signs, -signs]))
+            return self._one_sd_away()
         # A posterior that needs so many nodes may have next to no mass one sd from its mean.
         return self._drawn(4, np.random.default_rng(0))
 
     def _drawn(self, count: int, rng: Rng) -> np.ndarray:
-        sums, levels = finite(self.shares).cumsum(0), rng.random((count, len(self.placement.mean)))
-        index = np.array([(sums >= row * sums[-1]).argmax(0) for row in levels])
-        return self.placement.own(self.rule.nodes[index])
+        index = self._pass.drawn(rng.random((count, len(self.placement.mean))))
+        return self.local.own(self.rule.nodes[index])
 
     @property
     def mean(self) -> np.ndarray:
-        return self.finer.placement.own(self.finer._raw_moments()[0])
+        return self.finer.local.own(fetched(self.finer._pass.moments.mean))
 
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         return self.finer._drawn(count, rng)
 
+    def follower(self, directions: Directions) -> Callable[[np.ndarray], np.ndarray]:
+        """From rows of short steps in the params to how far the latents' posterior means move."""
+        shift = self.complete(directions).shift
+        return lambda steps: np.tensordot(steps, shift, 1)
+
+    def sampler(self, directions: Directions) -> Sampler | None:
+        if not (self.joint.programs.is_large and self.joint.structure.smooth):
+            return None
+        if self.integration != "quadrature" or not self.streams:
+            return None
+        level = max(self.level, len(rules.HERMITE) - self.dim)
+        source = replace(self, level=level).placed(_TIGHT)
+        jitter = Jitter.of(source.rule.nodes, source._pass.shares(dtype=np.float32))
+        follower, placement = self.follower(directions), source.local
+        return lambda steps, rng: placement.own(jitter.draws(len(steps), rng)) + follower(steps)
+
     @property
     def tuning(self) -> Tuning:
-        factor = self.placement.factor
+        factor = self.local.factor
         spread, precision = (factor**2).sum(2), np.linalg.inv(factor @ factor.mT)
         squares = precision.diagonal(axis1=1, axis2=2)
         if self.dim == 1:
@@ -334,8 +349,12 @@ class Quadrature(Computed):
         if not found.affords(level + 1):
             return None
         joint.programs.prepare_nodes(joint.packing, found.size(level + 1))
-        found = replace(found, placement=found._at_modes(), level=level).placed()
-        return found if found.objective > -math.inf else None
+        found = replace(found, placement=found._at_modes(), level=level)
+        # A series starts flat, and on large data a pass of all its nodes would be wasted.
+        first = (found.while_flat() if joint.programs.is_large else found).placed()
+        if first.objective == -math.inf:
+            return None
+        return first if first.level == level else replace(first, level=level)
 
     def _first_level(self) -> int:
         rough = not self.joint.structure.smooth or self.joint.sites.has_series
@@ -347,6 +366,6 @@ class Quadrature(Computed):
 
     def while_flat(self) -> Self:
         """With the fewer nodes that serve while every series is held flat."""
-        if self.dim == 1 or type(self) is not Quadrature or not self.joint.structure.smooth:
+        if (self.dim == 1 and not self.joint.programs.is_large) or not self.joint.structure.smooth:
             return self
         return replace(self, level=min(self.level, self._level_for_smooth() + 1))

@@ -13,8 +13,10 @@ from scipy import special
 from numpyro_fourier.almond.backend import epsilon, finite
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.passes import Moments, Pass
 from numpyro_fourier.almond.marginal.placement import Placement
-from numpyro_fourier.almond.marginal.quadrature import Pass, Quadrature
+from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.probe import Probe
 
@@ -33,9 +35,35 @@ def _separates(joint: Joint, theta: np.ndarray, centre: np.ndarray, widths: np.n
     return bool((abs(gains[-1] - gains[:dim].sum(0)) < rounding).all())
 
 
+def _by_axis(values: np.ndarray, dim: int) -> np.ndarray:
+    return values[:-1].reshape(dim, -1, values.shape[1])
+
+
+class _AlongAxes(Pass):
+    """Each axis' shares sum to 1."""
+
+    @cached_property
+    def summed(self) -> tuple[np.ndarray, np.ndarray, float]:
+        logs, rest = self.at_nodes()
+        lines = _by_axis(logs - logs[-1], self.joint.packing.dim)
+        totals = special.logsumexp(lines, axis=1, keepdims=True)
+        shares = np.vstack([*np.exp(lines - totals), np.zeros(logs.shape[1])])
+        return logs[-1] + totals.sum((0, 1)), shares, rest
+
+    def gradient(self) -> np.ndarray:
+        shares = self.shares().copy()
+        shares[-1] = 1 - self.joint.packing.dim
+        return self.score(shares)
+
+    @cached_property
+    def moments(self) -> Moments:
+        found = super().moments
+        return found._replace(covariance=found.covariance * np.eye(self.joint.packing.dim))
+
+
 @dataclass(frozen=True, eq=False)
 class Separable(Quadrature):
-    """The nodes are those of each axis in turn, and last the centre. Each axis' shares sum to 1."""
+    """The nodes are those of each axis in turn, and last the centre."""
 
     @property
     def rule(self) -> rules.Rule:
@@ -46,33 +74,27 @@ class Separable(Quadrature):
     def size(self, level: int) -> int:
         return self.dim * rules.quadrature_size(level, 1) + 1
 
-    def _by_axis(self, values: np.ndarray) -> np.ndarray:
-        return values[:-1].reshape(self.dim, -1, values.shape[1])
+    @property
+    def streams(self) -> bool:
+        return False
 
     @cached_property
     def _pass(self) -> Pass:
-        logs, rest = self._at_nodes()
-        lines = self._by_axis(logs - logs[-1])
-        totals = special.logsumexp(lines, axis=1, keepdims=True)
-        shares = np.vstack([*np.exp(lines - totals), np.zeros(logs.shape[1])])
-        return Pass(logs[-1] + totals.sum((0, 1)) + self.placement.log_volume(), shares, rest)
+        inputs = (self.joint, self.theta, self.placement, self.rule, self.weights, self.refitted)
+        return _AlongAxes(*inputs)
 
-    @cached_property
-    def gradient(self) -> np.ndarray:
-        shares = self.shares.copy()
-        shares[-1] = 1 - self.dim
-        return self._score(shares)
+    def while_flat(self) -> Self:
+        return self
 
-    def _raw_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        mean, covariance = super()._raw_moments()
-        return mean, covariance * np.eye(self.dim)
+    def unit_scores(self, basis: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return Computed.unit_scores(self, basis, steps)
 
     def _at_modes(self) -> Placement:
         mean, factor = super()._at_modes()
         return Placement(mean, np.linalg.norm(factor, axis=2)[..., None] * np.eye(self.dim))
 
     def _drawn(self, count: int, rng: Rng) -> np.ndarray:
-        sums = self._by_axis(finite(self.shares)).cumsum(1)
+        sums = _by_axis(finite(self.shares), self.dim).cumsum(1)
         levels = rng.random((count, self.dim, 1, sums.shape[2]))
         index = np.array([(sums >= row * sums[:, -1:]).argmax(1).T for row in levels])
         return self.placement.own(rules.quadrature(self.level, 1).nodes[index, 0])

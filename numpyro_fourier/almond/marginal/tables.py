@@ -14,23 +14,21 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from numpyro_fourier.almond.backend import epsilon, finite, is_double
-from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.backend import finite, is_double
+from numpyro_fourier.almond.marginal import prior
+from numpyro_fourier.almond.marginal.computed import Computed, Sampler
 from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.expansion import Expansion
 from numpyro_fourier.almond.marginal.places import Grid
+from numpyro_fourier.almond.marginal.protocol import Directions
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
 
 # On each axis in one and two dimensions, so that cubics follow a series' highest frequencies.
 _PLACES = {1: 1000, 2: 112}
 _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
-# Of every free param at once, to see what it changes. In small units, the first are too far.
-_NUDGES = 0.01 ** np.arange(1, 7)
-_NEARBY = 1.0  # nats of change in a unit's prior, within which the nodes still cover it
 _MISMATCH = 0.01  # the mean relative error of interpolated changes, past which priors differ
 _EXCESS = 0.5  # nats that the units may gain from a prior whose mass seems to be over 1
-_ROUNDING = 100  # times epsilon
 _MOST_ENTRIES = 2**26
 _MOST_RENEWALS = 6
 # Nats in an expansion's terms of second order: for a step to trust, and for standard errors.
@@ -100,6 +98,12 @@ class Tabulated(Quadrature):
     def placed(self, tolerance: float = 0.0) -> Self:
         return self
 
+    def while_flat(self) -> Self:
+        return self
+
+    def sampler(self, directions: Directions) -> Sampler | None:
+        return self._plain.sampler(directions)
+
     def at(self, theta: np.ndarray, rng: Rng) -> Quadrature:  # type: ignore[override]
         if self.table.expansion.size(theta) < _TRUSTED:
             return self.nearby(theta)
@@ -136,39 +140,18 @@ class Tabulated(Quadrature):
         return plain if count > _MOST_RENEWALS else tabulated(plain, self.table.free, count)
 
 
-def _nudged(marginal: Quadrature, free: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Other params, how they change the log prior at one chain, and whether anything else."""
-    joint, theta, z = marginal.joint, marginal.theta, marginal.position[:1]
-    direction = free * np.random.default_rng(0).standard_normal(len(theta))
-    for nudge in _NUDGES:
-        other = theta + nudge * direction
-        pair = joint.evaluate(np.array([theta, other]), z.repeat(2, 0), prior=True)
-        if abs(np.diff(pair.prior, axis=0)).mean() < _NEARBY:
-            break
-    rest, size = pair.units - pair.prior, 1 + abs(pair.units[0]) + abs(pair.prior[0])
-    same = (abs(rest[1] - rest[0]) <= _ROUNDING * epsilon() * size).all()
-    return other, np.diff(pair.prior, axis=0), not same
-
-
-def _direct(marginal: Quadrature, free: np.ndarray) -> np.ndarray:
-    """The free params of each site that changes more than the prior."""
-    space = marginal.joint.programs.space
-    owns = (free & space.marks(lambda x, name=site.name: x.name == name) for site in space.sites)
-    return sum((own for own in owns if own.any() and _nudged(marginal, own)[2]), 0 * free) > 0
-
-
 def tabulated(marginal: Quadrature, free: np.ndarray, renewals: int = 0) -> Quadrature:
     """With a table, if the ``free`` params allow one."""
     joint, theta, z = marginal.joint, marginal.theta, marginal.position[:1]
-    (_, units, dim), shares = z.shape, marginal.shares.T
-    if dim not in _PLACES or units < 2 or not is_double() or 4 * shares.size > _MOST_ENTRIES:
+    (_, units, dim), entries = z.shape, 4 * marginal.size(marginal.level) * z.shape[1]
+    if dim not in _PLACES or units < 2 or not is_double() or entries > _MOST_ENTRIES:
         return marginal
-    direct = _direct(marginal, free) if dim > 1 else np.zeros_like(free)
-    other, actual, more = _nudged(marginal, free & ~direct)
+    direct = prior.direct(joint, theta, z, free) if dim > 1 else np.zeros_like(free)
+    other, actual, more = prior.nudged(joint, theta, z, free & ~direct)
     if more or 2 * direct.sum() > free.sum():
         return marginal
 
-    nodes = marginal.placement.points(marginal.rule.nodes).swapaxes(0, 1)
+    nodes, shares = marginal.local.points(marginal.rule.nodes).swapaxes(0, 1), marginal.shares.T
     likely = shares > _NEGLIGIBLE
     # On a line, places beyond the least number are free until they fill a row of the units.
     count = units * -(-_PLACES[dim] // units) if dim == 1 else _PLACES[dim]

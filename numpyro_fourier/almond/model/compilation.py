@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_fourier.almond.backend import fetched, is_on_mesh
+
 # On a CPU this compiles in about two thirds of the time, but what it makes may run half as fast.
 _HASTY = {"xla_backend_optimization_level": 1}
 # XLA otherwise hands small sums to a library whose threads cost more than the work, and which
@@ -59,7 +61,8 @@ def executable(
     function, which is called far more often than the others, is worth optimising fully.
     """
     shapes = tuple((x.shape, x.dtype) for x in (*leaves, *jax.tree.leaves(inputs)))
-    key = (fn, treedef, shapes, jnp.result_type(float))
+    splits = tuple(x.sharding for x in leaves if is_on_mesh(x))
+    key = (fn, treedef, shapes, splits, jnp.result_type(float))
     if key not in cache:
         lowered = jax.jit(lambda x, *rest: fn(treedef.unflatten(x), *rest)).lower(leaves, *inputs)
         pool = ThreadPoolExecutor(1)
@@ -91,7 +94,7 @@ def to_model(array: np.ndarray) -> np.ndarray:
 
 
 def _to_host(array: jax.Array, count: int) -> np.ndarray:
-    found = np.asarray(array)[:count]
+    found = fetched(array)[:count]
     return found.astype(float, copy=False) if found.dtype.kind == "f" else found
 
 

@@ -7,6 +7,7 @@ it is a gather. Every method takes arrays with one leading axis, for the chains.
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +57,14 @@ class Packing:
             if all(np.array_equal(x, slots[name]) for name, x in found.all_slots().items()):
                 return found
         return packing([placement._replace(axis=INDEXED) for placement in plain], slots)
+
+    @cached_property
+    def on_device(self) -> "Packing":
+        """So that its indices, one for each row of the data, are not sent with every call."""
+        return jax.device_put(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "on_device"}
 
     def all_slots(self) -> Params:
         xp = namespace(next(iter(self.slots.values()), None))

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 
-from numpyro_fourier.almond.backend import AnyArray, Array, namespace
+from numpyro_fourier.almond.backend import AnyArray, Array, fetched, is_on_mesh, namespace
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import (
     executable,
@@ -113,22 +115,38 @@ class Programs:
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_flat"}
 
-    def compiled(self, fn: Callable, *inputs: Any) -> Any:
+    def compiled(self, fn: Callable, *inputs: Any, hot: bool = False) -> Any:
         """The future executable of ``fn(self, *inputs)``, for inputs of these shapes."""
         leaves, treedef, ready = self._flat
         if fn not in ready:
-            hot = fn in _HOT
+            hot |= fn in _HOT
             ready[fn] = executable(self.call.model.cache, fn, treedef, leaves, *inputs, hot=hot)
         return ready[fn]
 
     def run(self, fn: Callable, *rows: Any, shared: tuple = (), **options: Any) -> Any:
         """``fn(self, *shared, *rows)`` from the host, on any number of rows."""
-        shared = jax.tree.map(to_model, shared)
+        shared, hot = jax.tree.map(to_model, shared), options.pop("hot", False)
 
         def call(*chunk: Any) -> Any:
-            return self.compiled(fn, *shared, *chunk).result()(self._flat[0], *shared, *chunk)
+            program = self.compiled(fn, *shared, *chunk, hot=hot).result()
+            return program(self._flat[0], *shared, *chunk)
 
         return in_chunks(call, rows, options.pop("width", self.width), **options)
+
+    @cached_property
+    def is_spread(self) -> bool:
+        return any(map(is_on_mesh, self.call.arrays))
+
+    @property
+    def is_large(self) -> bool:
+        return self.sites.size > _LONG_ROW
+
+    def on_device(self, fn: Callable, *inputs: Any) -> Any:
+        """``fn(self, *inputs)``, whose inputs may be on the devices and whose results stay there."""
+        inputs = jax.tree.map(to_model, inputs)
+        if self.is_spread:  # the inputs may be split in any way, which only jit allows for
+            return jitted(self.call.model.cache, fn, True)(self, *inputs)
+        return self.compiled(fn, *inputs, hot=True).result()(self._flat[0], *inputs)
 
     def prepare(self, fn: Callable, *rows: Any, width: int | None = None) -> Any:
         """Start compiling what ``run`` will need for rows like these."""
@@ -144,7 +162,7 @@ class Programs:
     def start_compiling(self) -> None:
         """Have the programs compile side by side, the one that is needed first at the front."""
         theta, z = self._no_rows()
-        if self.sites.size > _LONG_ROW:
+        if self.is_large:
             self.prepare(_tangents, theta, z, z)
         self.prepare(_curvatures, theta, z, theta, z)
         if z:
@@ -168,7 +186,7 @@ class Programs:
 
     def tangents(self, theta: Array, z: Params, dz: Params, count: int) -> tuple[Params, Params]:
         """From the host: the terms at ``count`` rows of latents, and derivatives along ``dz``."""
-        if self.sites.size > _LONG_ROW:
+        if self.is_large:
             return self.run(_tangents, _rows(theta, count), z, dz)
         return self.curvature(theta, z, np.zeros((count, 0)), dz, reduce=_terms_of)
 
@@ -185,7 +203,7 @@ class Programs:
         return self.run(_products, dz, shared=(theta, z), width=max(8, self.width))
 
     @property
-    def _nodes_at_once(self) -> int:
+    def nodes_at_once(self) -> int:
         size = self.sites.size * (_SERIES if self.sites.has_series else 1)
         return 2 ** int(np.clip(np.log2(_NODES_SIZE / size), 0, np.log2(_MOST_NODES)))
 
@@ -204,7 +222,7 @@ class Programs:
         """Start compiling what ``at_nodes`` and ``weighted_score`` need for so many nodes."""
         if self._are_few(nodes):
             return
-        z = np.zeros((self._nodes_at_once, packing.num_units, packing.dim))
+        z = np.zeros((self.nodes_at_once, packing.num_units, packing.dim))
         inputs = jax.tree.map(
             to_model, (packing, np.zeros(self.space.size), z, z[..., 0], z[:, 0, 0])
         )
@@ -220,7 +238,7 @@ class Programs:
         """
         if self._are_few(len(z)) and not often:
             return _by_unit(packing, self.evaluate(theta, packing.unpack(z), len(z)).terms)
-        return self.run(_at_nodes, z, shared=(packing, theta), width=self._nodes_at_once)
+        return self.run(_at_nodes, z, shared=(packing, theta), width=self.nodes_at_once)
 
     def weighted_score(
         self, packing: Packing, theta: Array, z: Array, weights: Array, often: bool = False
@@ -231,27 +249,36 @@ class Programs:
             along = np.tile(np.eye(size), (len(z), 1)), jax.tree.map(np.zeros_like, at)
             units, rest = _by_unit(packing, self.curvature(theta, at, *along, reduce=_terms_of)[1])
             return np.einsum("nu,npu->p", weights, units.reshape(len(z), size, -1)) + rest[:size]
-        if spare := -len(z) % self._nodes_at_once:
+        if spare := -len(z) % self.nodes_at_once:
             z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
         once = np.eye(1, len(z))[0]  # the terms in no unit are the same in every row
-        shared, width = (packing, theta), self._nodes_at_once
+        shared, width = (packing, theta), self.nodes_at_once
         return self.run(_weighted_scores, z, weights, once, shared=shared, width=width).sum(0)
 
-    def unit_scores(
-        self, packing: Packing, theta: Array, z: Array, weights: Array, basis: Array
-    ) -> Array:
-        """As ``weighted_score``, by column and unit. The columns share each term's own value."""
-        padded = np.pad(basis.T, ((0, self.space.size - basis.shape[1]), (0, 0)))
-        width, total = max(1, self._nodes_at_once // 2), np.zeros((len(padded), z.shape[1]))
-        if spare := -len(z) % width:
-            z, weights = np.concatenate([z, z[[-1] * spare]]), np.pad(weights, ((0, spare), (0, 0)))
+    def on_device_at_nodes(self, packing: Packing, theta: Array, z: Any) -> tuple[Any, Any]:
+        """As ``at_nodes``, for one block of them."""
+        return self.on_device(_at_nodes, packing.on_device, theta, z)
 
-        def add(found: np.ndarray) -> np.ndarray:
-            np.add(total, found[0], out=total)
-            return np.zeros(1)
+    def on_device_score(
+        self, packing: Packing, theta: Array, z: Any, weights: Any, first: bool
+    ) -> np.ndarray:
+        """As ``weighted_score``, for one block. The ``first`` has the terms in no unit."""
+        once = first * np.eye(1, len(z))[0]
+        return fetched(
+            self.on_device(_weighted_scores, packing.on_device, theta, z, weights, once)
+        )[0]
 
-        self.run(_unit_scores, z, weights, shared=(packing, theta, padded), width=width, reduce=add)
-        return total[: basis.shape[1]]
+    def penalty(self, theta: Array) -> Any:
+        """Under a trace: the penalties' sum, with none of the rest of the model to differentiate."""
+
+        def total(programs: Programs, theta: Array) -> jax.Array:
+            z = {site.name: jnp.zeros(site.shape + site.event) for site in self.sites.latents}
+            terms = programs.terms(programs.space.unravel(theta), z)[0]
+            return _total({site.name: terms[site.name] for site in self.sites.of_kind("penalty")})
+
+        whole = jax.make_jaxpr(total)(self, theta)
+        needed = dce_jaxpr(whole.jaxpr, [True], instantiate=True)[0]
+        return jaxpr_as_fun(ClosedJaxpr(needed, whole.consts))(*jax.tree.leaves(self), theta)[0]
 
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
@@ -388,15 +415,6 @@ def _weighted_scores(
     return programs.gradient(total, theta)[0][0][None]
 
 
-def _unit_scores(
-    programs: Programs, packing: Packing, theta: Array, rows: Array, z: Array, weights: Array
-) -> Array:
-    def units(theta: Array) -> Array:
-        return (weights * _at_nodes(programs, packing, theta, z)[0]).sum(0)
-
-    return jax.vmap(lambda row: jax.jvp(units, (theta,), (row,))[1])(rows)[None]
-
-
 def _redraw(programs: Programs, theta: Array, z: Params, seed: Array, fresh: Array) -> Params:
     marks = {site.name: fresh[k] for k, site in enumerate(programs.sites.latents)}
     reader = programs.reader(programs.space.unravel(theta), z, seed, fresh=marks)
@@ -420,4 +438,4 @@ def _evaluations(programs: Programs, index: Array, theta: Array, z: Params) -> V
 
 _curvatures, _redraws, _tangents = _by_row(_curvature), _by_row(_redraw), _by_row(_tangent)
 _products, _at_nodes = _by_row(_product, shared=2), _by_row(_at_node, shared=2)
-_HOT = (_evaluations, _products, _tangents, _at_nodes, _weighted_scores, _unit_scores)
+_HOT = (_evaluations, _products, _tangents, _at_nodes, _weighted_scores)

@@ -2,14 +2,16 @@
 
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 
-from numpyro_fourier.almond.backend import is_double
+from numpyro_fourier.almond.backend import Array, is_double
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import Directions, Information, Marginal, StoppingRule
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.optim.errors import Solution, solve
 from numpyro_fourier.almond.optim.tolerances import (
     NETWORK_SLACK,
@@ -26,6 +28,7 @@ _TRUSTED = 0.03  # the relative noise at which the observed information and BHHH
 _CHEAP = 0.1  # the share of `_WORK` that is spent on an error that is already acceptable
 _ACCEPTABLE = (1.2, 3.0)  # multiples of the goal, for the standard errors and the estimates
 _CHAINS = 32
+_WORTH_COMPILING = 5e5  # numbers for a penalty's Hessian, if the whole model is run for it
 _CONTRADICTED = 2.0  # times the most curvature that the nodes allow in their flattest direction
 _UNSURE = 0.1  # standard errors of noise in a step, with which no convergence can be confirmed
 _VAGUE = 2.0  # a standard error, in a logarithm or logit
@@ -151,14 +154,32 @@ def directions_of(marginal: Marginal, free: np.ndarray, rng: Rng) -> Directions:
     return Directions(np.hstack([reported, others]), bounded, projected)
 
 
+def _penalty_rows(programs: Programs, theta: Array, rows: Array) -> tuple:
+    def along(row: Array) -> tuple:
+        (value, gradient), (_, product) = jax.jvp(
+            jax.value_and_grad(programs.penalty), (theta,), (row,)
+        )
+        return value, gradient, product
+
+    return jax.vmap(along)(rows)
+
+
 def penalties_of(marginal: Marginal, basis: np.ndarray) -> list[Penalty]:
-    found, joint, theta, z = [], marginal.joint, marginal.theta, marginal.position[:1]
+    found, joint, theta = [], marginal.joint, marginal.theta
     for k, site in enumerate(joint.sites.samples):
         if site.kind == "penalty" and basis.size:
             alone = joint.with_programs(strengths=np.eye(len(joint.sites.samples))[k])
-            here, still = alone.evaluate(theta, z), np.zeros((basis.shape[1], *z.shape[1:]))
-            matrix = -alone.derivative(theta, z, basis.T, still).score[:, 0] @ basis
-            found.append(Penalty(k, float(here.total[0]), here.score[0] @ basis, matrix))
+            if basis.shape[1] * joint.cost > _WORTH_COMPILING:
+                rows = alone.programs.run(_penalty_rows, basis.T, shared=(theta,), width=_SUBSPACE)
+            else:
+                z = marginal.position[:1]
+                here, still = alone.evaluate(theta, z), np.zeros((basis.shape[1], *z.shape[1:]))
+                rows = (
+                    here.total,
+                    here.score,
+                    alone.derivative(theta, z, basis.T, still).score[:, 0],
+                )
+            found.append(Penalty(k, float(rows[0][0]), rows[1][0] @ basis, -rows[2] @ basis))
     return found
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import choice
+from numpyro_fourier.almond.marginal.binned import binned
 from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import Marginal, Value
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.marginal.tables import tabulated
-from numpyro_fourier.almond.mcmc import draws
+from numpyro_fourier.almond.mcmc import draws, positions
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.model.arguments import Call
@@ -47,7 +48,7 @@ def num_chains(joint: Joint, least: int) -> int:
 
 
 def _shares_nodes(marginal: Quadrature) -> bool:
-    mean, factor = marginal.placement
+    mean, factor = marginal.local
     return marginal.dim == 1 and len(mean) > 1 and mean.std() < _ALIKE * abs(factor).mean()
 
 
@@ -107,8 +108,8 @@ class Approach:
             return self.by_chains()
         flat = self.nuisance.any() and not state.average[self.nuisance].any()
         given, directions = found, directions_of(found, state.free, self.rng)
-        if flat and isinstance(found, Quadrature):
-            found = found.while_flat()
+        if isinstance(found, Quadrature):
+            found = binned(found.while_flat() if flat else found, state.free)
         found = restarts.in_the_datas_units(found, directions, self.rng)
         self.starts = given, found.theta
         if flat:
@@ -217,6 +218,12 @@ class Approach:
 
     def by_chains(self, again: bool = False) -> Marginal:
         """Take ALMOND's own steps, twice as many each time."""
+        state = self.progress.state
+        if message := start.too_dense(self.joint):
+            raise ValueError(message)
+        if self.joint.programs.is_large and not state.step:  # which `fit` has put off until now
+            z = positions.approach(self.joint, state.theta, state.position, self.rng)
+            self.progress.record(replace(state, position=z))
         # A user's optimiser may only seem to have levelled off, because its steps are short.
         if self.network and self.settings.optim is None:
             return self._until_level()
@@ -276,10 +283,11 @@ class Approach:
             return marginal
         else:
             assert isinstance(marginal, Computed)
-            z, loss = marginal.position, -marginal.objective
-            self.progress.record(
-                replace(state, position=z[np.arange(len(state.position)) % len(z)])
-            )
+            loss = -marginal.objective
+            if not marginal.joint.streams:  # whose chains catch up once, at the end
+                z = marginal.position
+                z = z[np.arange(len(state.position)) % len(z)]
+                self.progress.record(replace(state, position=z))
         state, size = self.progress.state, state.space.newton.size
         tuning, rest = state.tuning, np.zeros(size)
         rates = (tuning.acceptance, np.exp(tuning.log_step))

@@ -122,6 +122,10 @@ class _Maximiser:
             failed = approach.newton and not marginal
             marginal = approach.record(marginal) if marginal else approach.by_chains(again=True)
         search = search._replace(rounds=search.rounds + 1, setbacks=search.setbacks + bool(failed))
+        if marginal is analysis.marginal and not search.retuned:  # so its analysis stands
+            return search._replace(
+                tolerable=search.tolerable + (not analysis.is_beyond(tolerances.TOLERABLE))
+            )
         return self.examined(marginal, goal, search)
 
     def finish(self, search: Search, stop: Stop) -> Maximum | Marginal:

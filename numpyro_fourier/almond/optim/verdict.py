@@ -42,7 +42,8 @@ def is_unconfirmed(analysis: Analysis) -> bool:
 def _chain_faults(analysis: Analysis, state: ALMONDState) -> list[str]:
     visits, acceptance = state.tuning.visits, state.tuning.acceptance
     batching, found = analysis.marginal.joint.sites.batching, []
-    if unvisited := int((visits == 0).sum()):
+    climbed = analysis.marginal.integration != "langevin" and state.step and not batching
+    if (unvisited := int((visits == 0).sum())) and not climbed:
         steps = math.ceil(10 * batching.size / batching.batch_size) if batching else 1000
         found.append(
             f"{unvisited} of {len(visits)} units were never visited. Run at least {steps} steps, "

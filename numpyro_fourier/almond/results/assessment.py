@@ -25,6 +25,7 @@ from numpyro_fourier.almond.optim.approach import num_chains
 from numpyro_fourier.almond.optim.boundaries import check_boundaries
 from numpyro_fourier.almond.optim.maximum import Maximum
 from numpyro_fourier.almond.optim.tolerances import PRECISE
+from numpyro_fourier.almond.marginal.collapsed.likelihood import suits
 from numpyro_fourier.almond.results import datasets
 from numpyro_fourier.almond.results.estimates import as_params, entries_of
 from numpyro_fourier.almond.results.labels import Labels
@@ -87,10 +88,11 @@ def marginal_at(chains: Chains, mixing: Mixing) -> tuple[Marginal, Mixing]:
 
 def check_request(joint: Joint, state: ALMONDState, robust: bool, labels: Labels) -> None:
     """Refuse before a fit what would fail after it."""
-    if message := start.too_dense(joint):
+    collapses = suits(joint)
+    if not collapses and (message := start.too_dense(joint)):
         raise ValueError(message)
     check_size(int((state.free & ~state.space.marks(lambda site: site.nuisance)).sum()))
-    if robust and is_coupled(joint):
+    if robust and (collapses or is_coupled(joint)):
         raise ValueError(
             "Sandwich errors need independent units, and this model's latents are all coupled. "
             "Drop robust=True, and use fit.bootstrap or fit.profile_interval."

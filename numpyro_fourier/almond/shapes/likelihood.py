@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import biject_to
 
 from numpyro_fourier.almond.backend import epsilon, finite, namespace
-from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal import prior, rules
 from numpyro_fourier.almond.marginal.places import Grid
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.mcmc.draws import Rng
@@ -32,6 +31,7 @@ _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
 _EXACT_UNITS = 512  # the most informative. Each of the rest changes so little as to be quadratic
 _ROUNDING = 100  # times epsilon
 _AT_ONCE = 16  # nodes
+_MOST_POINTS = 2**24  # of all units together, for each of which a dozen numbers are held
 
 
 class Table(NamedTuple):
@@ -65,11 +65,8 @@ class Table(NamedTuple):
 
 def log_likelihood(programs: Programs, table: Table, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Up to a constant and without penalties, and the prior's masses."""
-    space, z = programs.space, table.latents(x, table.places)
-    params = space.constrain(space.unravel(table.theta + table.basis @ x))
-    prior = distribution(programs, params, programs.sites.latents[0].name)
-    transform, z = biject_to(prior.support), z.reshape(-1, *prior.event_shape)
-    logs = prior.log_prob(transform(z)) + transform.log_abs_det_jacobian(z, transform(z))
+    here = prior.prior_at(programs, table.theta + table.basis @ x)
+    logs = prior.log_density(here, table.latents(x, table.places))
     q = jax.nn.softmax(logs + table.log_widths)
     units = table.weights @ jnp.log(table.rows @ q) + q @ (table.linear - table.quadratic @ q / 2)
     return units + x @ (table.gradient + table.cross @ q - table.information @ x / 2), q
@@ -129,6 +126,8 @@ def _quadrature(analysis: Analysis) -> Quadrature | None:
     shared = not priors[0].batch_shape and math.prod(priors[0].event_shape) == dim
     if not shared or all(map(np.array_equal, *map(jax.tree.leaves, priors))):
         return None
+    if joint.packing.num_units * rules.quadrature_size(_LEVEL[dim], dim, True) > _MOST_POINTS:
+        return None
     found = marginal if isinstance(marginal, Quadrature) else None
     if not (found := found or Quadrature.about(joint, theta, marginal.position[:1])):
         return None
@@ -170,10 +169,10 @@ def tabulate(analysis: Analysis, chosen: np.ndarray) -> Tabulation | None:
     if not (marginal := _quadrature(analysis)):
         return None
     theta, weights, basis = marginal.theta, marginal.weights, analysis.directions.basis[:, chosen]
-    z, size = marginal.placement.points(marginal.rule.nodes), basis.shape[1]
+    z, size = marginal.local.points(marginal.rule.nodes), basis.shape[1]
     values, shares, logs = z.swapaxes(0, 1), marginal.shares.T, _likelihoods(marginal, theta, z)[0]
     grid, dim = _grid(marginal, values, len(chosen) - analysis.directions.reported), marginal.dim
-    offsets = marginal.placement.log_volume() - marginal.integrals
+    offsets = marginal.local.log_volume() - marginal.integrals
     likelihood = np.exp(logs + marginal.rule.log_weights + offsets[:, None]) / grid.volumes(values)
     nodes = Nodes(values, grid, finite(likelihood) * grid.holds(values))
     rows = nodes.spread(nodes.likelihood)
@@ -186,7 +185,7 @@ def tabulate(analysis: Analysis, chosen: np.ndarray) -> Tabulation | None:
     direct = np.array([_is_direct(marginal, x) for x in (basis / scale).T])
     affine, cross = np.zeros((dim + dim**2, size)), np.zeros((size, grid.size))
     if direct[:, 0].any():
-        nudges = epsilon() ** 0.3 * np.linalg.norm(marginal.placement.factor, axis=2).T[..., None]
+        nudges = epsilon() ** 0.3 * np.linalg.norm(marginal.local.factor, axis=2).T[..., None]
         moved = (_likelihoods(marginal, theta, z + x)[0] for x in nudges * np.eye(dim)[:, None])
         moving = finite(np.array(list(moved)) - logs) / nudges
         features = np.concatenate(

@@ -6,30 +6,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from numpyro_fourier.almond.backend import fetched, is_on_mesh
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.state.state import ALMONDState
 
 
-def _on_mesh(x: Any) -> bool:
-    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    return concrete and isinstance(x.sharding, NamedSharding)
-
-
 def is_spread(tree: Any) -> bool:
-    return any(map(_on_mesh, jax.tree.leaves(tree)))
+    return any(map(is_on_mesh, jax.tree.leaves(tree)))
 
 
 def local(tree: Any) -> Any:
     """A copy on this process's first device of every array that is on a mesh."""
-
-    def gather(x: jax.Array) -> jax.Array:
-        whole = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
-        return jax.device_put(np.asarray(whole), jax.local_devices()[0])
-
-    return jax.tree.map(lambda x: gather(x) if _on_mesh(x) else x, tree)
+    device = jax.local_devices()[0]
+    return jax.tree.map(lambda x: jax.device_put(fetched(x), device) if is_on_mesh(x) else x, tree)
 
 
 def automatic(tree: Any) -> Any:
@@ -42,7 +33,7 @@ def automatic(tree: Any) -> Any:
         sharding = NamedSharding(mesh, x.sharding.spec)
         return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
 
-    return jax.tree.map(lambda x: convert(x) if _on_mesh(x) else x, tree)
+    return jax.tree.map(lambda x: convert(x) if is_on_mesh(x) else x, tree)
 
 
 def explicit_mesh(tree: Any) -> Any:
@@ -72,7 +63,7 @@ def with_automatic_axes(
 
 def place(state: ALMONDState, call: Call) -> ALMONDState:
     """Split the state by unit as the data are split, and copy the rest to every device."""
-    spread: list[Any] = [x for x in call.arrays if _on_mesh(x)]
+    spread: list[Any] = [x for x in call.arrays if is_on_mesh(x)]
     if not spread:
         return jax.device_put(local(state))
     mesh, count = spread[0].sharding.mesh, state.structure.packing.num_units
@@ -83,7 +74,7 @@ def place(state: ALMONDState, call: Call) -> ALMONDState:
         sharding = NamedSharding(mesh, PartitionSpec(*spec))
 
         def one(x: Any) -> jax.Array:
-            if _on_mesh(x) and x.sharding == sharding:
+            if is_on_mesh(x) and x.sharding == sharding:
                 return x
             host = np.asarray(local(x))
             return jax.make_array_from_callback(host.shape, sharding, host.__getitem__, host.dtype)

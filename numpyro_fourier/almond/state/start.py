@@ -87,11 +87,19 @@ def too_dense(joint: Joint) -> str | None:
     if joint.structure.pattern is None or has_matrix(joint.structure):
         return None
     name = max(joint.packing.all_slots().items(), key=lambda item: item[1].size)[0]
+    advice = (
+        "Write the model so that each term reads few latents: the centred form of a time series, "
+        "a sparse precision, or basis functions for a Gaussian process."
+    )
+    if joint.structure.components:
+        advice = (
+            "Past it, fit takes crossed effects only with its default optimiser and integration, "
+            "at most two effects for each level of the largest factor, and one effect and many "
+            "rows for each level of the others. Pool their rare levels, or fit part of the data."
+        )
     return (
         f"The {joint.packing.dim} coupled latents around '{name}' have a dense Hessian, or one "
-        f"whose factor is as costly, and the limit for that is {MAX_DENSE}. Write the model so "
-        "that each term reads few latents: the centred form of a time series, a sparse "
-        "precision, or basis functions for a Gaussian process."
+        f"whose factor is as costly, and the limit for that is {MAX_DENSE}. {advice}"
     )
 
 
@@ -152,10 +160,11 @@ def new_state(
     num_chains: int,
     uses_newton: bool,
     given: Params | None = None,
+    near: bool = True,
 ) -> ALMONDState:
-    """Start the chains. ``given`` has a guide's draws of the latents."""
+    """Start the chains, ``near`` a mode if asked. ``given`` has a guide's draws of the latents."""
     z = positions.start_chains(joint, theta, rng, num_chains if joint.sites.latents else 1, given)
-    if not (given or joint.sites.batching):
+    if near and not given:
         z = positions.approach(joint, theta, z, rng)
     return assemble(joint.programs, joint.structure, theta, z, rng, uses_newton)
 

@@ -1,0 +1,115 @@
+"""An approximation to the outer latents' posterior, as a map from standard normal numbers.
+
+Each latent has a location, a scale and a skewness. A few directions, such as that in which one
+factor's levels all rise while another's fall, are stretched besides. All these are one vector.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import linalg, special
+
+from numpyro_fourier.almond.backend import Array, namespace
+from numpyro_fourier.almond.model.compilation import to_model
+
+MOST_DIRECTIONS = 16
+_STRETCHED = 0.4  # the log of an eigenvalue, from which its direction is worth a place
+_DEPTH = 5  # of the Krylov space. Crossed designs have a wide gap below the bulk of the spectrum
+_SPANNED = 1e-4  # the length that is left of a unit vector which adds nothing to a space
+_BALANCINGS = 100
+# The information of the evidence lower bound in a log scale and in a skewness.
+_IN_SCALES, _IN_SKEWS = 2.0, 2.5
+
+
+class Frame(NamedTuple):
+    """What stays as it is while the vector changes."""
+
+    directions: Array  # (latents, rank): orthonormal, among the standard normal numbers
+    images: Array  # of those among the latents, up to their lengths
+    design: Array  # (points, latents): where the evidence lower bound is evaluated
+
+    @staticmethod
+    def of(directions: np.ndarray, scales: np.ndarray) -> "Frame":
+        return Frame(directions, scales[:, None] * directions, _design(directions))
+
+    def parts(self, vector: Any) -> tuple[Any, Any, Any, Any]:
+        """Locations, log scales, skewnesses, and a triangle with logs on its diagonal."""
+        size, rank = self.directions.shape
+        rows, triangle = vector[: 3 * size].reshape(3, size), vector[3 * size :]
+        return rows[0], rows[1], rows[2], triangle.reshape(rank, rank)
+
+    def _linear(self, vector: Any) -> tuple[Any, Any]:
+        """The scales, and what each direction adds to them."""
+        xp, (_, logs, _, triangle) = namespace(vector), self.parts(vector)
+        scales, identity = xp.exp(logs), xp.eye(len(triangle))
+        stretch = xp.exp(triangle.diagonal())[:, None] * (identity + xp.tril(triangle, -1))
+        overlap = self.directions.T / scales @ self.images
+        return scales, self.images @ xp.linalg.solve(overlap, stretch - identity)
+
+    def mapped(self, vector: Any, x: Any) -> tuple[Any, Any]:
+        """The latents at rows of normal numbers, and the logs of the Jacobians."""
+        (mean, logs, skew, triangle), (scales, added) = self.parts(vector), self._linear(vector)
+        bent = x + skew * (x**2 - 1) + skew**2 * x**3  # Cornish and Fisher's, for a log-gamma
+        slopes = namespace(vector).log1p(2 * skew * x + 3 * (skew * x) ** 2).sum(1)
+        found = mean + scales * bent + bent @ self.directions @ added.T
+        return found, logs.sum() + triangle.trace() + slopes
+
+    def pulled(self, vector: np.ndarray, x: np.ndarray, slopes: np.ndarray) -> tuple:
+        """From gradients in the latents to each row's in the vector and in ``x``, with Jacobians."""
+        found = _pulled(*jax.tree.map(to_model, (self, vector, x, slopes)))
+        return tuple(np.asarray(part, float) for part in found)
+
+    def preconditioned(self, vector: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The natural gradient."""
+        (scales, added), (mean, logs, skew, triangle) = self._linear(vector), self.parts(gradient)
+        y = scales * mean + self.directions @ (mean @ added)
+        mean = scales * y + added @ (y @ self.directions)
+        triangle = triangle / (1 + np.eye(len(triangle)))
+        return np.r_[mean, logs / _IN_SCALES, skew / _IN_SKEWS, triangle.ravel()]
+
+
+@jax.jit
+def _pulled(frame: Frame, vector: Array, x: Array, slopes: Array) -> Any:
+    def linearised(vector: Array, x: Array, slopes: Array) -> jax.Array:
+        latents, jacobians = frame.mapped(vector, x[None])
+        return jnp.vdot(latents, slopes) + jacobians[0]
+
+    return jax.vmap(jax.grad(linearised, (0, 1)), (None, 0, 0))(vector, x, slopes)
+
+
+def _design(directions: np.ndarray) -> np.ndarray:
+    """Antithetic pairs with the exact covariance in each latent, and among the directions."""
+    (size, rank), rng = directions.shape, np.random.default_rng(0)
+    pairs = max(2, rank + 1)
+    sizes = special.ndtri(0.5 + (np.arange(pairs) + 0.5) / (2 * pairs))
+    x = rng.permuted(np.tile(sizes, (size, 1)), axis=1).T * rng.choice([-1, 1], (pairs, size))
+    for _ in range(_BALANCINGS):
+        x /= np.sqrt((x**2).mean(0))
+        if rank:
+            along = x @ directions
+            x += (pairs**0.5 * linalg.polar(along)[0] - along) @ directions.T
+    return np.concatenate([x, -x])
+
+
+def stretched(product: Callable, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Eigenvalues that are far from 1, and their vectors, by a block Krylov method."""
+    size = starts.shape[1]
+    basis, images = np.zeros((2, 0, size))
+    block = np.eye(size) if size <= MOST_DIRECTIONS else starts
+    for _ in range(_DEPTH):
+        known = len(basis)
+        for x in block / np.linalg.norm(block, axis=1, keepdims=True):
+            x = x - basis @ x @ basis
+            if (length := np.linalg.norm(x)) > _SPANNED:
+                basis = np.vstack([basis, x / length])
+                images = np.vstack([images, product(basis[-1])])
+        block = images[known:]
+    values, vectors = np.linalg.eigh((basis @ images.T + images @ basis.T) / 2)
+    values = np.maximum(abs(values), _SPANNED**2)
+    far = abs(np.log(values))
+    kept = np.argsort(-far)[: min(MOST_DIRECTIONS, (far > _STRETCHED).sum())]
+    kept = np.arange(size) if size <= MOST_DIRECTIONS else kept
+    return values[kept], basis.T @ vectors[:, kept]
