@@ -11,6 +11,8 @@ from scipy import special
 
 from problems.mixed import effects, positive
 
+CROSSED_TRUTH = {"beta": np.array([-1.0, 0.5, -0.3]), "sd_user": 1.2, "sd_item": 0.7}
+
 
 class Simulated(NamedTuple):
     model: Callable
@@ -36,6 +38,21 @@ def intercepts(groups, rows=10, columns=5):
             numpyro.sample("y", dist.Bernoulli(logits=x @ beta + u[group]), obs=y)
 
     return Simulated(model, _panel(groups, rows, columns, [[1.5**2]]))
+
+
+def _by_group(x, y):
+    beta, sd = numpyro.param("beta", np.zeros(x.shape[-1])), positive("sd", 1.0)
+    with numpyro.plate("groups", len(y)):
+        u = numpyro.sample("u", dist.Normal(0.0, sd))
+        numpyro.sample("y", dist.Bernoulli(logits=x @ beta + u[:, None]).to_event(1), obs=y)
+
+
+def wide_panel(groups, columns, seed, rows=10):
+    """Binary rows with a random intercept, whose data have an axis for the groups."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((groups, rows, columns), np.float32)
+    logits = x.sum(2) / columns**0.5 + rng.normal(0, 1.3, (groups, 1))
+    return Simulated(_by_group, (x, (rng.logistic(size=logits.shape) < logits).astype(np.int32)))
 
 
 def slopes(groups):
@@ -85,7 +102,6 @@ def two_humps(units):
 def crossed(rows):
     """Binary rows, each of a random user and a random item: 20 for a user, and 200 for an item."""
     sizes = {"user": rows // 20, "item": rows // 200}
-    truth = {"beta": np.array([-1.0, 0.5, -0.3]), "sd_user": 1.2, "sd_item": 0.7}
 
     def model(x, user, item, y):
         beta = numpyro.param("beta", np.zeros(3))
@@ -95,7 +111,7 @@ def crossed(rows):
 
     rng = np.random.default_rng(0)
     x = np.column_stack([np.ones(rows), rng.standard_normal((rows, 2))])
-    codes, logits = [rng.integers(n, size=rows) for n in sizes.values()], x @ truth["beta"]
+    codes, logits = [rng.integers(n, size=rows) for n in sizes.values()], x @ CROSSED_TRUTH["beta"]
     for (name, n), code in zip(sizes.items(), codes, strict=True):
-        logits += rng.normal(0, truth[f"sd_{name}"], n)[code]
+        logits += rng.normal(0, CROSSED_TRUTH[f"sd_{name}"], n)[code]
     return Simulated(model, (x, *codes, rng.binomial(1, special.expit(logits))))

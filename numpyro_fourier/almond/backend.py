@@ -47,6 +47,21 @@ def is_on_mesh(x: Any) -> bool:
     return concrete and isinstance(x.sharding, jax.sharding.NamedSharding)
 
 
+def placed_as(array: np.ndarray, sharding: Any) -> jax.Array:
+    """From an array that every process holds whole."""
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return jax.device_put(array)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
+
+
+def unit_axis(arrays: Any, count: int) -> tuple[Any, Any]:
+    """The mesh of the data, and the name of any axis of it that splits ``count`` units."""
+    spread = [x for x in arrays if is_on_mesh(x)]
+    splits = (zip(x.shape, x.sharding.spec, strict=False) for x in spread)
+    names = (name for split in splits for size, name in split if name and size == count)
+    return spread[0].sharding.mesh, next(names, None)
+
+
 @contextmanager
 def _fresh_constants() -> Iterator[None]:
     """Keep a NumPy array that a model closes over from being remembered in one precision.

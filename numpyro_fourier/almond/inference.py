@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fourier.almond import backend, options
+from numpyro_fourier.almond import backend, memory, options
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal.protocol import MarginalLikelihood
 from numpyro_fourier.almond.mcmc import schedules
@@ -31,10 +31,10 @@ from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.optim.tolerances import PRECISE
 from numpyro_fourier.almond.options import Request
 from numpyro_fourier.almond.results import assessment, restricted, sampling, values
-from numpyro_fourier.almond.results.assessment import warn
 from numpyro_fourier.almond.results.fitted import ALMONDFit
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.summary import Summary
+from numpyro_fourier.almond.results.warning import warn
 from numpyro_fourier.almond.state import resume, sharding, start, storage
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ALMONDState, as_dtype, state_of
 from numpyro_fourier.almond.state.warm_start import WarmStart, warm_start
@@ -116,10 +116,12 @@ class ALMOND:
                 live.reset(token)
 
     def _start(
-        self, rng: Rng, spread: Call, init_params: Params | None, fixed: Params | None = None
+        self, rng: Rng, call: Call, init_params: Params | None, fixed: Params | None = None
     ) -> tuple[Joint, ALMONDState]:
         """``fixed`` is None for ``init``, whose params stay as they are given."""
-        call, given, drawn = sharding.local(spread), dict(init_params or {}), None
+        given, drawn = dict(init_params or {}), None
+        if fixed is not None:
+            memory.check_fit(describe(call))
         names, optim = [site.name for site in describe(call).params], self._settings.optim
         own = {n: x for n, x in given.items() if n in names or self.guide is None}
         programs, theta = start.read_params(call, rng, own, "init_params", fixed)
@@ -133,7 +135,8 @@ class ALMOND:
         state = start.new_state(joint, theta, rng, count, optim is None, near=near)
         if self.guide is not None:
             how = WarmStart(self.guide, self.loss, self.warm_start_optim, self.warm_start_steps)
-            given, drawn = warm_start(call, how, rng, given | programs.space.params(theta), count)
+            given |= programs.space.params(theta)
+            given, drawn = warm_start(sharding.local(call), how, rng, given, count)
             theta = start.read_params(call, rng, given, "init_params", fixed)[1]
             state = start.new_state(joint, theta, rng, count, optim is None, drawn)
         return joint, start.with_optimiser(state, optim)
@@ -242,7 +245,7 @@ class ALMOND:
         given = request.init_params or {}
         if request.init_state is not None:
             given = self.get_params(resume.to_host(state_of(request.init_state)))
-        programs = start.read_params(sharding.local(call), rng, given, "init_params", None, True)[0]
+        programs = start.read_params(call, rng, given, "init_params", None, True)[0]
         shapes, inner = flat_priors.shapes_of(names, programs.space, request.fixed), copy.copy(self)
         inner.model, inner.guide = flat_priors.with_flat_priors(call.model.fn, shapes), None
         inner._binder = Binder(inner.model, self._binder.static_kwargs, sharding.automatic)

@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 from scipy import stats
 
+from problems import large
 from problems.exact import Exact
 from problems.mixed import positive
 
@@ -36,3 +37,17 @@ def fit(almond, *args, steps=500, **kwargs):
 
 def num_units(state):
     return state.structure.packing.num_units
+
+
+panel = large.wide_panel(1, 1, 0).model
+
+
+def panel_data():
+    return large.wide_panel(400, 2, 0, rows=6).args
+
+
+def answers(fit):
+    summary = fit.summary
+    assert fit.converged
+    found = [*summary.estimates, *summary.standard_errors, summary.log_likelihood]
+    return {"numbers": list(map(float, found))}

@@ -73,7 +73,7 @@ def _prior(programs: Programs, theta: Array, places: Array) -> tuple:
 def _stencil(line: Array, z: Any) -> tuple[Any, list]:
     """The first of the four places that each value reads, and Lagrange's weights."""
     middle, unit, start, spacing = line
-    at = jnp.clip(finite((jnp.arcsinh((z - middle) / unit) - start) / spacing), 0, _PLACES - 1)
+    at: Any = jnp.clip(finite((jnp.arcsinh((z - middle) / unit) - start) / spacing), 0, _PLACES - 1)
     first = jnp.clip(at.astype(int) - 1, 0, _PLACES - 4)
     return first, cubic_weights(at - first)
 

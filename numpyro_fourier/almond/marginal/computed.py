@@ -96,6 +96,10 @@ class Computed(Marginal):
         """At params so near that nothing need adapt to them."""
         return replace(self, theta=theta)
 
+    def renewed(self) -> Self:
+        """At the same params, adapted to them in any way that ``at`` has put off."""
+        return self
+
     def of(self, joint: Joint) -> Self:
         return replace(self, joint=joint)
 

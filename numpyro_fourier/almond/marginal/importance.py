@@ -4,6 +4,7 @@ The same points serve at every value of the params, so the estimate is as smooth
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -21,9 +22,10 @@ from numpyro_fourier.almond.mcmc.draws import Rng
 _ENOUGH, _TOO_FEW = 4, 10
 _EFFICIENCY = 0.02  # likewise, as a share of the draws
 _UNLUCKY = 3.0  # times its typical size that the noise along one direction may be
-# A squared shift of a unit's mean, in sds. A step that gives none more leaves all the points alone,
-# since new points bring new noise, which would hide what so short a step gains.
-_SLIGHT = 0.1
+# How many times more noise a unit's points may have on average: than when they were placed, and
+# than a step before. New points bring new noise, which would hide what a short step gains.
+_STALE, _OUTRUN = 1.3, 2.0
+_LAST_TURN = 100  # a seed that no move uses
 _ALWAYS = 512  # points that a rule may have whatever it costs
 
 
@@ -73,18 +75,38 @@ class Importance(Quadrature):
         return ~(self._effective > min(enough, self.size(self.level) / 8))
 
     def _moved(self, placement: Placement, due: np.ndarray, attempt: int) -> Self:
-        """Only the units that need it, and turned: points fitted to their own weights are biased."""
-        turn = np.linalg.qr(np.random.default_rng(attempt).standard_normal((self.dim,) * 2))[0]
-        placement = placement._replace(factor=placement.factor @ turn)
-        return replace(self, placement=placement.where(due, self.placement))
+        """Only the units that need it, and turned: points fitted to their weights are biased."""
+        return replace(self, placement=turned(placement, 1 + attempt).where(due, self.placement))
+
+    @property
+    def _noise(self) -> float:
+        return float((1 / self._effective).mean())
+
+    def placed(self, *args: float) -> Self:
+        """And then all are turned, since a unit's points have also had a say in their staying."""
+        series = self.theta[self.joint.programs.space.marks(lambda site: site.nuisance)]
+        if self.joint.sites.has_series and not (series.any() or self.level):
+            self = replace(self, placement=self._at_modes())  # better than so few points' moments
+        if (found := Quadrature.placed(self, *args)) is not self:
+            found = replace(found, placement=turned(found.placement, _LAST_TURN))
+        vars(found)["_fresh"] = found._noise
+        return found
+
+    @cached_property
+    def _fresh(self) -> float:
+        """The noise when the points were placed."""
+        return self._noise
 
     def at(self, theta: np.ndarray, rng: Rng) -> Self:
         found = self.nearby(theta)
-        new, old = found._pass.moments, self._pass.moments
-        shift = ((new.mean - old.mean) ** 2).sum(1)
-        # Weights that have gone to one point stay there, and show no shift.
-        slight = (shift < _SLIGHT) & (new.effective > self.dim / 4)
-        return found if slight.all() else found.placed()
+        if not (found._noise < _OUTRUN * self._noise and found._effective.min() > self.dim / 4):
+            return found.placed()
+        vars(found)["_fresh"] = self._fresh
+        return found
+
+    def renewed(self) -> Self:
+        stale = self._noise > _STALE * self._fresh
+        return self.placed() if stale else self
 
     def _at_modes(self) -> Placement:
         return turned(super()._at_modes())

@@ -13,7 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fourier.almond.backend import Array, fetched, namespace
+from numpyro_fourier.almond.backend import (
+    Array,
+    fetched,
+    is_on_mesh,
+    namespace,
+    placed_as,
+    unit_axis,
+)
 from numpyro_fourier.almond.countdown import counted
 from numpyro_fourier.almond.joint import Joint, standard_normal
 from numpyro_fourier.almond.marginal.placement import Placement
@@ -174,7 +181,19 @@ class Streamed(Pass):
     def _inputs(self) -> tuple:
         scaled = any(site.scaled for site in self.joint.sites.latents)
         weights = to_model(self.weights if scaled else self.weights[:1])
-        return jax.device_put((self.placement.for_model(), weights, self.joint.spare))
+        found, programs = (
+            (self.placement.for_model(), weights, self.joint.spare),
+            self.joint.programs,
+        )
+        if not programs.is_spread:
+            return jax.device_put(found)
+        mesh, axis = unit_axis(programs.call.arrays, count := len(self.weights))
+
+        def split(x: Any) -> Any:
+            sharding = jax.NamedSharding(mesh, jax.P(axis if len(x) == count else None))
+            return x if is_on_mesh(x) else placed_as(fetched(x), sharding)
+
+        return jax.tree.map(split, found)
 
     @cached_property
     def _kept(self) -> list:

@@ -69,7 +69,8 @@ def at_modes(joint: Joint, theta: np.ndarray, z: np.ndarray) -> list[Placement]:
     return [Placement(*pair) for pair in zip(z, factor, strict=True)]
 
 
-def turned(placement: Placement) -> Placement:
-    """Each unit at an angle of its own, so that their errors are independent."""
-    noise = np.random.default_rng(0).standard_normal(placement.factor.shape)
-    return placement._replace(factor=placement.factor @ np.linalg.qr(noise)[0])
+def turned(placement: Placement, seed: int = 0) -> Placement:
+    """Each unit at a uniform angle of its own, so that their errors are independent."""
+    turns, triangles = np.linalg.qr(np.random.default_rng(seed).normal(size=placement.factor.shape))
+    signs = np.sign(triangles.diagonal(axis1=1, axis2=2))
+    return placement._replace(factor=placement.factor @ (turns * signs[:, None]))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
+from scipy import special
 
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc import curvature, positions
@@ -22,6 +23,7 @@ _SLIGHT = 1.0  # squared widths, summed over all latents: a shift that one sweep
 _LONGEST_THINNING, _WARM_UP_WORK = 16, 1e9  # at which chains that still disagree are given up
 _WELL_FITTED = 0.7  # an acceptance rate at which a large unit needs no new Hessian
 _APART = 30  # widths, more than heavy tails would explain
+_FALSE_ALARM = 1e-3
 _YOUNG = 5  # visits, so few that a step size adapts quickly again
 
 
@@ -158,6 +160,9 @@ class Watch:
         rhat = np.where(np.isnan(rhat), 1.0, rhat)  # a latent too narrow to move in this precision
         # Few draws raise R-hat by chance, and the more so the more latents there are.
         limit = 1.1 + (8 + math.log(rhat.size)) / z.shape[1]
+        halves, length = 2 * len(z), z.shape[1] // 2
+        ratio = special.fdtri(halves - 1, halves * (length - 1), 1 - _FALSE_ALARM / rhat.size)
+        limit = max(limit, math.sqrt(1 + ratio / length))  # which independent draws would reach
         if (worst := float(rhat.max())) < limit:
             return Mixing(worst, None, float(np.median(rhat)))
         name = max(self.joint.packing.unpack(rhat[None]).items(), key=lambda x: x[1].max())[0]

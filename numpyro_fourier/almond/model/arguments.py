@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fourier.almond.backend import Array, is_double
+from numpyro_fourier.almond.backend import Array, fetched, is_double, is_on_mesh
 from numpyro_fourier.almond.model.compilation import Cache, jitted
 from numpyro_fourier.almond.model.sites import Params, Refused
 from numpyro_fourier.almond.model.snapshot import Memo, snapshot
@@ -134,7 +134,10 @@ class Call:
 
 def fingerprint(call: Call, on_device: bool = False) -> Array:
     """A checksum of the data: a word for their float32 part, and one, 0 if unseen, for the rest."""
-    return jitted(call.model.cache, _fingerprint, xp=jnp)(call) if on_device else _fingerprint(call)
+    if not (on_device or any(map(is_on_mesh, call.arrays))):
+        return _fingerprint(call)
+    found = jitted(call.model.cache, _fingerprint, xp=jnp)(call)
+    return found if on_device else fetched(found)
 
 
 def _fingerprint(call: Call, xp: Any = np) -> Array:
@@ -188,7 +191,7 @@ class Arguments:
         memo = dict(model.memo)  # so that an object which the model also closes over stays one
         for i, value in enumerate(self.raw):
             if i in static and not (untouched or isinstance(value, np.generic)):
-                value = np.asarray(self.clean[i])
+                value = fetched(self.clean[i])
             key = _key(value) if i in static else self.keys.get(i)
             constants.append(None if key is None else _Constant(key, snapshot(value, memo)))
         arrays = tuple(x for i, x in self.arrays.items() if i not in static)

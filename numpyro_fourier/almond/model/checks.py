@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import checkify
 from numpyro import handlers
 
-from numpyro_fourier.almond.backend import is_double
+from numpyro_fourier.almond.backend import fetched, is_double, is_on_mesh, placed_as
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.compilation import jitted, to_model
 from numpyro_fourier.almond.model.packing import Packing
@@ -35,7 +35,7 @@ _ROUNDED_PROBABILITY = 1e-3  # as when thirds are typed as 0.3333
 def _once(fn: Any, programs: Programs, theta: np.ndarray, z: Params) -> Any:
     """Compile and run a program that only a rare model, or a faulty one, needs."""
     row = jax.tree.map(to_model, (programs.space.unravel(theta), {n: x[0] for n, x in z.items()}))
-    return jax.device_get(jitted(programs.call.model.cache, fn)(programs, *row))
+    return jax.tree.map(fetched, jitted(programs.call.model.cache, fn)(programs, *row))
 
 
 def _data(programs: Programs, params: Params, z: Params) -> Params:
@@ -48,9 +48,10 @@ def _data(programs: Programs, params: Params, z: Params) -> Params:
 def _incomplete_arguments(call: Call) -> str:
     found = ""
     for name, array in call.named_arrays():
-        if jnp.issubdtype(array.dtype, jnp.floating) and not np.isfinite(array).all():
-            bad = ~np.isfinite(array)
-            cause = "NaN" if np.isnan(np.asarray(array)[bad].flat[0]) else "an infinite value"
+        xp = jnp if is_on_mesh(array) else np
+        if jnp.issubdtype(array.dtype, jnp.floating) and not xp.isfinite(array).all():
+            bad = fetched(~xp.isfinite(array))
+            cause = "NaN" if fetched(xp.isnan(array))[bad].flat[0] else "an infinite value"
             found += f"; `{name}` has {cause} at {first_row(bad)}"
     return found
 
@@ -223,13 +224,14 @@ def check_indices(
     names = [name for name, held in zip(call.names, call.constants, strict=True) if held is None]
 
     def given(position: int, array: np.ndarray) -> list[np.ndarray]:
-        arrays = (*call.arrays[:position], jax.device_put(array), *call.arrays[position + 1 :])
+        placed = placed_as(array, call.arrays[position].sharding)
+        arrays = (*call.arrays[:position], placed, *call.arrays[position + 1 :])
         return jax.tree.leaves(outputs(replace(programs, call=replace(call, arrays=arrays))))
 
     for position, held in enumerate(call.arrays):
         if not jnp.issubdtype(held.dtype, jnp.integer) or not held.size or not held.ndim:
             continue
-        array = np.asarray(held)
+        array = fetched(held)
         top, found = array == array.max(), given(position, array)
         # Past the end, an index reads what its neighbours read, and the first element is another.
         tried = (array + top, np.where(top, array - 1, array), array * ~top)

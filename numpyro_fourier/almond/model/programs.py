@@ -109,8 +109,8 @@ class Programs:
     @cached_property
     def _flat(self) -> tuple[tuple, Any, dict]:
         leaves, treedef = jax.tree.flatten(self)
-        on_host = [to_model(x) if isinstance(x, np.ndarray) else x for x in leaves]
-        return tuple(jax.device_put(on_host)), treedef, {}
+        placed = (x if is_on_mesh(x) else jax.device_put(_for_model(x)) for x in leaves)
+        return tuple(placed), treedef, {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_flat"}
@@ -142,7 +142,7 @@ class Programs:
         return self.sites.size > _LONG_ROW
 
     def on_device(self, fn: Callable, *inputs: Any) -> Any:
-        """``fn(self, *inputs)``, whose inputs may be on the devices and whose results stay there."""
+        """``fn(self, *inputs)``, whose inputs may be on the devices, where the results stay."""
         inputs = jax.tree.map(to_model, inputs)
         if self.is_spread:  # the inputs may be split in any way, which only jit allows for
             return jitted(self.call.model.cache, fn, True)(self, *inputs)
@@ -269,7 +269,7 @@ class Programs:
         )[0]
 
     def penalty(self, theta: Array) -> Any:
-        """Under a trace: the penalties' sum, with none of the rest of the model to differentiate."""
+        """Under a trace: the penalties' sum, with nothing else of the model to differentiate."""
 
         def total(programs: Programs, theta: Array) -> jax.Array:
             z = {site.name: jnp.zeros(site.shape + site.event) for site in self.sites.latents}
@@ -309,6 +309,10 @@ def mapped(fn: Callable, xs: Any, size: int) -> Any:
     """``jax.vmap`` if the evaluations, each of ``size`` numbers, fit in cache; else one by one."""
     count = len(jax.tree.leaves(xs)[0])
     return jax.vmap(fn)(xs) if count * size <= _VECTOR_SIZE else jax.lax.map(fn, xs)
+
+
+def _for_model(leaf: Any) -> Any:
+    return to_model(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _rows(vector: np.ndarray, count: int) -> np.ndarray:

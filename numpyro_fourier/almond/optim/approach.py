@@ -195,6 +195,8 @@ class Approach:
     ) -> Computed:
         """Climb to a maximum that is only a stage on the way."""
         directions, least = directions_of(marginal, free, self.rng), tolerances.STAGE_GAIN
+        if marginal.integration == "importance":  # whose noise is far more than that
+            least = tolerances.SAFE_GAIN
         for ascent in quasi_newton.climb(marginal, directions, self.rng, curvature, least):
             if not self.steps_left:
                 break

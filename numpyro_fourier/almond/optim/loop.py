@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_fourier.almond import backend
+from numpyro_fourier.almond import backend, countdown
 from numpyro_fourier.almond.backend import Array
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.model import checks
@@ -67,12 +67,15 @@ class Progress:
     def __init__(self, shown: bool, total: int | None = None) -> None:
         self.bar = tqdm(total=total, disable=not shown, unit=" steps", desc="compiling")
         self._so_far: tuple[Any, list[np.ndarray]] = None, []
+        self._left = countdown.Left()
 
     def __enter__(self) -> "Progress":
+        self._token = countdown.shown.set(None if self.bar.disable else self._left)
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self.bar.close()
+        countdown.shown.reset(self._token)
         if kind is KeyboardInterrupt and self.state is not None:
             raise Interrupted(self.result()) from None
 
@@ -93,7 +96,7 @@ class Progress:
         self._so_far = state, [*self._so_far[1], np.asarray(losses, state.theta.dtype)]
         if len(losses):
             self.phase("fitting")
-            self.bar.set_postfix_str(f"loss: {np.mean(losses):.4f}", refresh=False)
+            self.bar.set_postfix_str(f"loss: {np.mean(losses):.4f}{self._left}", refresh=False)
             self.bar.update(len(losses))
 
     def result(self) -> ALMONDRunResult:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_fourier.almond import countdown
 from numpyro_fourier.almond.backend import epsilon
 from numpyro_fourier.almond.marginal import choice
 from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
@@ -124,6 +125,7 @@ def _is_finished(state: Ascent, directions: Directions, least: float) -> bool:
     # A weak variance's curvature, and so the degrees of freedom, change by the share that it moves.
     weak = marginal.integration == "exact" and _SETTLED < logs.max(initial=0.0) < _OUTWARD
     cheap, gain = marginal.cost < CHEAP, gradient @ step / 2
+    countdown.to_gain(gain)
     least = least or (tolerances.NO_GAIN if cheap or weak else tolerances.LITTLE_GAIN)
     return not least < gain < np.inf or state.idle >= _IDLE
 
@@ -140,7 +142,10 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
         share = _FAR_SHARE if gain > _FAR * (1 + len(step)) else _LEAST_SHARE
         least = share * promised - rounding + max(there.rounding - here.rounding, 0.0)
-        if least < gain < _RIDGE * length**2 and not directions.has_nuisances:
+        passing = directions.has_nuisances or (
+            here.integration == "importance" and here.joint.sites.has_series
+        )
+        if least < gain < _RIDGE * length**2 and not passing:
             least += max(there.error() - here.error(), 0.0)  # or that alone would lead along it
         if gain > least and np.isfinite(there.gradient).all():
             break
@@ -186,7 +191,8 @@ def climb(
     for _ in range(_MOST_STEPS + 5 * directions.basis.shape[1]):
         if _is_finished(state, directions, least):
             return
-        yield (state := _step(state, directions, rng))
+        state = _step(state, directions, rng)
+        yield (state := state._replace(marginal=state.marginal.renewed()))
 
 
 def ascend(

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon
-from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
 from numpyro_fourier.almond.marginal.protocol import Directions, Value
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim import cholesky, quasi_newton, tolerances
@@ -33,7 +33,9 @@ def _walked(marginal: Computed, direction: np.ndarray, rng: Rng) -> Computed:
 
 def _soon_falls(marginal: Computed, direction: np.ndarray, rng: Rng) -> bool:
     """By the rule as it is, for a small part of what a walk's checked values cost."""
-    return marginal.at(marginal.theta + direction, rng).objective < marginal.objective - _FALL
+    steps = (1.0, np.log(_FAR_OFF) - 0.5)[: 1 + (marginal.cost > CHEAP)]
+    found = (marginal.at(marginal.theta + x * direction, rng).objective for x in steps)
+    return any(x < marginal.objective - _FALL for x in found)
 
 
 def in_the_datas_units(

@@ -1,13 +1,12 @@
 """The steps from chains to a summary, for a fit and for params that a user hands in."""
 
-import traceback
 import warnings
-from pathlib import Path
 
 import numpy as np
 
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import choice
+from numpyro_fourier.almond.marginal.collapsed.likelihood import suits
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import Marginal
 from numpyro_fourier.almond.marginal.terms import independent_parts, is_coupled
@@ -25,25 +24,16 @@ from numpyro_fourier.almond.optim.approach import num_chains
 from numpyro_fourier.almond.optim.boundaries import check_boundaries
 from numpyro_fourier.almond.optim.maximum import Maximum
 from numpyro_fourier.almond.optim.tolerances import PRECISE
-from numpyro_fourier.almond.marginal.collapsed.likelihood import suits
 from numpyro_fourier.almond.results import datasets
 from numpyro_fourier.almond.results.estimates import as_params, entries_of
 from numpyro_fourier.almond.results.labels import Labels
 from numpyro_fourier.almond.results.summary import Summary, entry_covariance, summarise
+from numpyro_fourier.almond.results.warning import warn
 from numpyro_fourier.almond.state import resume, sharding, start
-from numpyro_fourier.almond.state.state import ALMONDState, ConvergenceWarning
+from numpyro_fourier.almond.state.state import ALMONDState
 
-_PACKAGE = str(Path(__file__).parents[2])
 _NO_LABELS = Labels({}, {})
 _FEWEST_PARTS = 3  # with fewer, their scores cancel at the maximum and say nothing of the spread
-
-
-def warn(*messages: str | None) -> None:
-    """Warn at the user's own line, however deep in the package this is."""
-    frames = reversed(traceback.extract_stack())
-    level = next(k for k, frame in enumerate(frames, 1) if not frame.filename.startswith(_PACKAGE))
-    for message in filter(None, messages):
-        warnings.warn(message, ConvergenceWarning, stacklevel=level)
 
 
 def started(
@@ -63,7 +53,7 @@ def chains_at(
     precise: bool = False,
 ) -> tuple[Chains, Mixing]:
     """Warm chains for any data. ``precise`` asks for enough to estimate totals and their errors."""
-    call, given = sharding.local(call), None
+    given = None
     if missing := [site.name for site in describe(call).params if site.name not in params]:
         raise ValueError(f"`params` lacks {missing}. Pass a value for every param of the model.")
     programs, theta = start.read_params(call, rng, params, "params", on_boundary=True)

@@ -15,8 +15,8 @@ from numpyro_fourier.almond.model.arguments import same_data, whole
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.results import refits, values
-from numpyro_fourier.almond.results.assessment import warn
 from numpyro_fourier.almond.results.fitted import ALMONDFit, unwrapped
+from numpyro_fourier.almond.results.warning import warn
 
 _DEFAULT_REPLICATES = 99
 # Besag and Clifford's rule: once this many replicates reach the statistic, more cannot make the
@@ -71,7 +71,7 @@ def _observations(fit: ALMONDFit) -> tuple[np.ndarray, np.ndarray, float]:
         columns = np.broadcast_arrays(x, counts * (share > 0), counts * share)
         found.append(np.array(columns, float).reshape(3, -1))
     if len(found) == 1:  # the data enter by factors alone, so the largest argument stands for them
-        arrays = [np.ravel(x) for _, x in programs.call.named_arrays()]
+        arrays = [backend.fetched(x).ravel() for _, x in programs.call.named_arrays()]
         largest = max(arrays, key=len, default=np.zeros(1))
         found.append(np.array(np.broadcast_arrays(largest, 1.0, 1.0)))
     numbers, counts, sizes = np.hstack(found)
@@ -97,7 +97,7 @@ def _are_reordered_alike(*fits: ALMONDFit) -> bool:
         if x.shape[:1] == a.shape[:1] and name in second and second[name].shape == x.shape
     ]
     tables = (
-        np.hstack([np.asarray(x, np.float32).reshape(len(a), -1) for x in columns])
+        np.hstack([backend.fetched(x).astype(np.float32).reshape(len(a), -1) for x in columns])
         for columns in zip((a, b), *shared, strict=True)
     )
     one, other = (x[np.lexsort(x.T)] for x in tables)

@@ -1,9 +1,10 @@
 """The object that ``ALMOND.fit`` returns."""
 
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 from scipy import special
 
 from numpyro_fourier.almond import backend
+from numpyro_fourier.almond.marginal.computed import Computed, Sampler
 from numpyro_fourier.almond.marginal.protocol import Value
-from numpyro_fourier.almond.mcmc.draws import Rng
+from numpyro_fourier.almond.mcmc.draws import Chains, Rng
 from numpyro_fourier.almond.model.arguments import whole
 from numpyro_fourier.almond.model.binding import Binder
 from numpyro_fourier.almond.model.compilation import to_model
@@ -47,6 +49,7 @@ from numpyro_fourier.almond.results.profile import profile_end
 from numpyro_fourier.almond.results.residuals import Residuals, observed_site, quantile_residuals
 from numpyro_fourier.almond.results.satterthwaite import Satterthwaite, satterthwaite
 from numpyro_fourier.almond.results.summary import summarise
+from numpyro_fourier.almond.results.warning import warn
 from numpyro_fourier.almond.shapes.posterior import ShapePosterior, shape_posterior
 from numpyro_fourier.almond.state import sharding
 from numpyro_fourier.almond.state.state import ALMONDRunResult, ConvergenceWarning
@@ -57,8 +60,8 @@ _SLOPE_STEP = 0.02  # standard errors, over which a derived quantity is as good 
 _NORMAL_SHAPE = (
     "The uncertainty in the series' shape is from a normal approximation here, which is too wide "
     "where its density is near zero. Its posterior is drawn only for one site of independent "
-    "latents, scalars or pairs, that share the prior, without robust or integrate_out. Otherwise "
-    "use fourier_sample with NUTS."
+    "latents, up to 131,072 scalars or 14,500 pairs, that share the prior, without robust or "
+    "integrate_out. Otherwise use fourier_sample with NUTS."
 )
 
 
@@ -110,7 +113,7 @@ class ALMONDFit:
         self._covariance = assessment.covariance(self._analysis, robust)
         self._settings, self._labels, self._double = settings, labels, backend.is_double()
         self.summary, messages = summarise(maximum, self._entries, self._covariance, result.state)
-        assessment.warn(*messages * (not quiet))
+        warn(*messages * (not quiet))
         self.result, self.params, self.converged = result, result.params, self.summary.converged
 
     def __repr__(self) -> str:
@@ -137,7 +140,7 @@ class ALMONDFit:
         }
         for cause, coordinates in causes.items():
             if coordinates.any():
-                assessment.warn(
+                warn(
                     f"The uncertainty in {self._entries.listed(coordinates)} is left out: that is "
                     f"{cause}."
                 )
@@ -162,7 +165,7 @@ class ALMONDFit:
         if not (sites.latents and smoothness.has_free_series(self._analysis)):
             return None
         found = self._shape_posterior
-        assessment.warn(found.complaint if found else _NORMAL_SHAPE)
+        warn(found.complaint if found else _NORMAL_SHAPE)
         return found
 
     def _theta_at(self, steps: np.ndarray) -> np.ndarray:
@@ -276,7 +279,7 @@ class ALMONDFit:
         return found
 
     def _warn_not_estimable(self, subject: str, consequence: str) -> None:
-        assessment.warn(
+        warn(
             f"{subject} is not estimable: it depends on "
             f"{self._entries.listed(self._analysis.solution.singular)} in a way that the data do "
             f"not identify, as for an empty cell of a design. {consequence}"
@@ -323,36 +326,40 @@ class ALMONDFit:
         rng = np.random.default_rng(self.result.state.key)
         return sampling.carrier(self._analysis, self._chains, rng)
 
-    def _collect(
-        self, rng_key: Any, chains: int, count: int, root: np.ndarray | None, everything: bool
-    ) -> dict:
-        """Groups of draws by chain and draw, with the params drawn too unless ``root`` is None."""
-        rng, start = backend.generator(rng_key), self._chains.copies(chains)
-        source = sampling.conditional(start, rng)
-        if root is not None:
-            basis, shapes = self._analysis.directions.basis, self._shapes()
-            if shapes:
-                source = sampling.by_shapes(shapes, start, count, rng)
-            else:
-                source = sampling.by_transport(self._carrier, basis, start, root, rng)
-        groups, theta, mixing = values.collect(
-            start, source, count, rng, everything, with_params=True
+    @functools.cached_property
+    def _sampler(self) -> Sampler | None:
+        marginal = self._here.marginal
+        return (
+            marginal.sampler(self._analysis.directions) if isinstance(marginal, Computed) else None
         )
-        if mixing.complaint:
-            warnings.warn(mixing.complaint, ConvergenceWarning, stacklevel=4)
-        return {**groups, "theta": theta}
+
+    def _source(
+        self, start: Chains, count: int, root: np.ndarray | None, rng: Rng
+    ) -> Iterator[sampling.Draw]:
+        """For ``count`` draws a chain, with the params drawn too unless ``root`` is None."""
+        basis = self._analysis.directions.basis
+        if root is not None and (shapes := self._shapes()):
+            return sampling.by_shapes(shapes, start, count, rng)
+        if self._sampler:
+            root = 0 * self._covariance if root is None else root
+            return sampling.by_sampler(self._sampler, basis, start, root, rng)
+        if root is None:
+            return sampling.conditional(start, rng)
+        return sampling.by_transport(self._carrier, basis, start, root, rng)
+
+    def _portions(
+        self, rng_key: Any, count: int, root: np.ndarray | None
+    ) -> Iterator[tuple[np.ndarray, Params]]:
+        chains = min(count, max(len(self._chains.position), self._programs.width))
+        rng, start = backend.generator(rng_key), self._chains.copies(chains)
+        source = self._source(start, math.ceil(count / chains), root, rng)
+        return values.portions(start, source, count, rng)
 
     def _draws(
         self, rng_key: Any, num_samples: int, root: np.ndarray | None
     ) -> tuple[np.ndarray, Params]:
         count = whole(num_samples, "num_samples")
-        chains = min(count, max(len(self._chains.position), self._programs.width))
-        found = self._collect(rng_key, chains, math.ceil(count / chains), root, False)
-
-        def merged(x: np.ndarray) -> np.ndarray:
-            return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
-
-        return jax.tree.map(merged, (found["theta"], found["posterior"]))
+        return values.joined(self._portions(rng_key, count, root), count)
 
     @_follows_fit
     def sample_posterior(
@@ -377,16 +384,21 @@ class ALMONDFit:
         the interval are from draws, with a fixed key. They allow for the uncertainty in the params
         unless ``param_uncertainty=False``, which gives lme4's conditional sds.
         """
+        import pandas
+
         reach, index = normal_quantile(prob), effects.index_of(self._chains, self._labels, site)
-        key = np.zeros(2, np.uint32)
-        draws, complaint = effects.conditional_draws(
-            self._here.marginal, self._chains, site, backend.generator(key)
-        )
-        assessment.warn(complaint)
-        mean = draws.mean(0, float)
+        key, count = np.zeros(2, np.uint32), effects.num_draws(self._chains)
+        start = self._chains.copies(max(len(self._chains.position), self._programs.width))
+        rng, given = backend.generator(key), functools.partial(self._source, start, count, None)
+        whole_rounds = math.ceil(count / len(start.position)) * len(start.position)
+        source = effects.centred(self._here.marginal, start, given, rng)
+        parts = values.portions(start, source, whole_rounds, rng)
+        found = effects.spread((x[site] for _, x in parts), whole_rounds, reach)
         if param_uncertainty:
-            draws = self._draws(key, effects.num_draws(self._chains), self._root())[1][site]
-        return effects.table(mean, draws, reach, index)
+            parts = self._portions(key, count, self._root())
+            wider = effects.spread((x[site] for _, x in parts), count, reach)
+            found = wider._replace(mean=found.mean)
+        return pandas.DataFrame(found._asdict(), index)
 
     def _redrawn(self, names: Collection[str]) -> list[str]:
         sites = self._programs.sites
@@ -474,8 +486,12 @@ class ALMONDFit:
         solution, (basis, bounded, _) = self._analysis.solution, self._analysis.directions
         by_row = len(self._flat) > 0 and not (solution.singular & bounded).any()
         root = self._root(singular=not by_row)
-        theta, draws = self._draws(rng_key, num_samples, root)
-        given = {site.name: draws[site.name] for site in kept}
+        count = whole(num_samples, "num_samples")
+        parts = (
+            (theta, {site.name: draws[site.name] for site in kept})
+            for theta, draws in self._portions(rng_key, count, root)
+        )
+        theta, given = next(parts)
         values.check_indices(programs, theta, given)
         if by_row:
             directions = np.vstack([self._flat, root.T]) @ basis.T
@@ -483,7 +499,8 @@ class ALMONDFit:
                 if (lost := is_lost(*np.split(x, [len(self._flat)]))).any():
                     subject = f"The prediction of '{name}' at {first_row(lost)}"
                     self._warn_not_estimable(subject, "Its draws there are arbitrary.")
-        return values.simulate(programs, theta, given, backend.generator(rng_key).spawn(1)[0])
+        rng, rows = backend.generator(rng_key).spawn(1)[0], itertools.chain([(theta, given)], parts)
+        return values.joined((values.simulate(programs, *row, rng) for row in rows), count)
 
     @_follows_fit
     def bootstrap(
@@ -517,7 +534,7 @@ class ALMONDFit:
         """
         if params is None:
             self._warn_if_unfinished("distribution")
-        programs = self._programs
+        programs = replace(self._programs, call=sharding.local(self._programs.call))
         if not backend.is_double():
             programs = jax.tree.map(lambda x: to_model(np.asarray(x)), programs)
         with backend.turn:
@@ -549,11 +566,13 @@ class ALMONDFit:
         four chains, of ``num_samples`` draws each. ``rng_key=None`` is a fixed key.
         """
         key = np.zeros(2, np.uint32) if rng_key is None else rng_key
-        groups = self._collect(
-            key, _EXPORTED_CHAINS, whole(num_samples, "num_samples"), self._root(), True
-        )
+        rng, count = backend.generator(key), whole(num_samples, "num_samples")
+        start = self._chains.copies(_EXPORTED_CHAINS)
+        source = self._source(start, count, self._root(), rng)
+        groups, theta, mixing = values.collect(start, source, count, rng, True, with_params=True)
+        warn(mixing.complaint)
         assessment.warn_of_weights(self._chains)
-        groups["posterior"] |= datasets.flattened(self._programs.space.params(groups.pop("theta")))
+        groups["posterior"] |= datasets.flattened(self._programs.space.params(theta))
         pointwise = self._here.likelihood.pointwise
         groups["observed_data"] = values.layout(self._chains).data
         known = datasets.variables(self._chains, pointwise)

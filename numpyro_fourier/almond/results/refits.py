@@ -27,7 +27,7 @@ from numpyro_fourier.almond.optim.tolerances import (
     SETTLED_BY_COMPUTING,
 )
 from numpyro_fourier.almond.results import values
-from numpyro_fourier.almond.state import start
+from numpyro_fourier.almond.state import sharding, start
 from numpyro_fourier.almond.state.state import ALMONDState, ConvergenceWarning
 
 _MAX_STEPS = 2000
@@ -68,6 +68,8 @@ class Refit:
     def __init__(
         self, analysis: Analysis, chains: Chains, state: ALMONDState, settings: Settings
     ) -> None:
+        call = sharding.local(chains.joint.programs.call)  # as the simulated data will be
+        chains = chains._replace(joint=chains.joint.with_programs(call=call))
         self.analysis, self.chains, self.state, self.settings = analysis, chains, state, settings
         self.data = values.layout(chains).data
         self.places = self._places()

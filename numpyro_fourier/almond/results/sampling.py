@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_fourier.almond.marginal.computed import Sampler
 from numpyro_fourier.almond.marginal.langevin.information import transport_for
 from numpyro_fourier.almond.marginal.langevin.transport import Transport
 from numpyro_fourier.almond.mcmc.chains import sweep
@@ -42,6 +43,15 @@ def conditional(chains: Chains, rng: Rng) -> Iterator[Draw]:
     theta = np.broadcast_to(chains.theta, (len(chains.position), len(chains.theta)))
     for later, acceptance in draws(chains, rng):
         yield Draw(theta, later.position, acceptance.mean(1))
+
+
+def by_sampler(
+    sampler: Sampler, basis: np.ndarray, chains: Chains, root: np.ndarray, rng: Rng
+) -> Iterator[Draw]:
+    """Independent draws: the params from a normal with this root, and the latents given those."""
+    while True:
+        steps = rng.standard_normal((len(chains.position), len(root))) @ root.T
+        yield Draw(chains.theta + steps @ basis.T, sampler(steps, rng), np.ones(len(steps)))
 
 
 def _corrected(

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +12,8 @@ import numpyro.distributions as dist
 from jax.experimental import checkify
 from numpyro import handlers
 
-from numpyro_fourier.almond.backend import as_key, words
+from numpyro_fourier.almond import memory
+from numpyro_fourier.almond.backend import as_key, fetched, words
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng, Watch
 from numpyro_fourier.almond.model import checks
@@ -30,6 +30,7 @@ from numpyro_fourier.almond.model.reader import (
 )
 from numpyro_fourier.almond.model.sites import Params
 from numpyro_fourier.almond.results.sampling import Draw
+from numpyro_fourier.almond.results.warning import warn
 
 _AT_ONCE = 2**21  # numbers
 _COMPOSITIONS = (
@@ -129,7 +130,7 @@ def _slopes(programs: Programs, theta: jax.Array, given: Params, directions: jax
 def slopes(programs: Programs, theta: np.ndarray, given: Params, directions: np.ndarray) -> Params:
     """Of the log density of each simulated value, along rows of ``directions`` in the params."""
     inputs = jax.tree.map(to_model, (theta, {n: x[:1] for n, x in given.items()}, directions))
-    return jax.device_get(jitted(programs.call.model.cache, _slopes)(programs, *inputs))
+    return jax.tree.map(fetched, jitted(programs.call.model.cache, _slopes)(programs, *inputs))
 
 
 def check_indices(programs: Programs, theta: np.ndarray, given: Params) -> None:
@@ -237,7 +238,7 @@ def collect(
         found["theta"] = theta[:, : theta.shape[1] * with_params]
         if not first:  # the predictive draws, still to come, are about as many as their densities
             kept = jax.tree.leaves((found, found.get("log_likelihood")))
-            _check_memory(count * sum(x[:num_chains].nbytes for x in kept))
+            memory.check_draws(sum(x[:num_chains].nbytes for x in kept), count)
         groups = _store(groups, found, first, num_chains, count)
         for draw in np.split(z, used):
             watch.add(draw)
@@ -256,12 +257,34 @@ def collect(
     return groups, thetas, watch.mixing()
 
 
-def _check_memory(needed: int) -> None:
-    if not hasattr(os, "sysconf"):
-        return
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > 0.8 * memory:
-        raise MemoryError(
-            f"These draws would take {needed / 2**30:.1f} GiB, and this machine has "
-            f"{memory / 2**30:.1f} GiB. Lower num_samples, or pass part of the data at a time."
-        )
+def portions(
+    chains: Chains, source: Iterator[Draw], count: int, rng: Rng
+) -> Iterator[tuple[np.ndarray, Params]]:
+    """Rows of the params and the posterior's sites, ``count`` in all, a portion at a time."""
+    width = len(chains.position)
+    rows = width * max(1, memory.HELD // (width * chains.joint.size))
+
+    def merged(x: np.ndarray) -> np.ndarray:
+        return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[: count - first]
+
+    for first in range(0, count, rows):
+        each = -(-min(rows, count - first) // width)
+        groups, theta, mixing = collect(chains, source, each, rng, with_params=True)
+        warn(mixing.complaint)
+        yield jax.tree.map(merged, (theta, groups["posterior"]))
+
+
+def joined(parts: Iterator[Any], count: int) -> Any:
+    """Trees of rows, ``count`` in all, as one tree."""
+    whole, first = None, 0
+    for part in parts:
+        leaves = jax.tree.leaves(part)
+        if len(leaves[0] if leaves else range(count)) == count:
+            return part
+        if whole is None:
+            memory.check_draws(sum(x[:1].nbytes for x in leaves), count)
+            whole = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), part)
+        for out, x in zip(jax.tree.leaves(whole), leaves, strict=True):
+            out[first : first + len(x)] = x
+        first += len(leaves[0])
+    return whole

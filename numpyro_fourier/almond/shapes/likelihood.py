@@ -126,7 +126,7 @@ def _quadrature(analysis: Analysis) -> Quadrature | None:
     shared = not priors[0].batch_shape and math.prod(priors[0].event_shape) == dim
     if not shared or all(map(np.array_equal, *map(jax.tree.leaves, priors))):
         return None
-    if joint.packing.num_units * rules.quadrature_size(_LEVEL[dim], dim, True) > _MOST_POINTS:
+    if joint.packing.num_units * rules.quadrature_size(_LEVEL[dim], dim, dim == 2) > _MOST_POINTS:
         return None
     found = marginal if isinstance(marginal, Quadrature) else None
     if not (found := found or Quadrature.about(joint, theta, marginal.position[:1])):

@@ -28,7 +28,7 @@ def joint_of(call: Call, state: ALMONDState) -> Joint:
 def is_own(call: Call, state: ALMONDState) -> backend.Array:
     """Whether these are the data for which the state's structure and chains were made."""
     if isinstance(state.fingerprint, np.ndarray) and not call.is_traced:
-        return same_data(fingerprint(sharding.local(call)), state.fingerprint)
+        return same_data(fingerprint(call), state.fingerprint)
     return same_data(fingerprint(call, on_device=True), state.fingerprint)
 
 
@@ -45,7 +45,7 @@ def to_device(state: ALMONDState, call: Call) -> ALMONDState:
 
 def on_host(call: Call, state: ALMONDState) -> tuple[Joint, ALMONDState]:
     """The joint and the state on the host, with the structure found again if the data are new."""
-    call, state = sharding.local(call), to_host(state)
+    state = to_host(state)
     joint = joint_of(call, state)
     joint.programs.start_compiling()
     return (joint, state) if is_own(call, state) else start.for_new_data(joint.programs, state)

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from numpyro_fourier.almond.backend import fetched, is_on_mesh
+from numpyro_fourier.almond.backend import fetched, is_on_mesh, placed_as, unit_axis
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.state.state import ALMONDState
 
@@ -63,12 +62,9 @@ def with_automatic_axes(
 
 def place(state: ALMONDState, call: Call) -> ALMONDState:
     """Split the state by unit as the data are split, and copy the rest to every device."""
-    spread: list[Any] = [x for x in call.arrays if is_on_mesh(x)]
-    if not spread:
+    if not is_spread(call):
         return jax.device_put(local(state))
-    mesh, count = spread[0].sharding.mesh, state.structure.packing.num_units
-    splits = (zip(x.shape, x.sharding.spec, strict=False) for x in spread)
-    axis = next((name for split in splits for size, name in split if name and size == count), None)
+    mesh, axis = unit_axis(call.arrays, state.structure.packing.num_units)
 
     def put(tree: Any, *spec: Any) -> Any:
         sharding = NamedSharding(mesh, PartitionSpec(*spec))
@@ -76,8 +72,7 @@ def place(state: ALMONDState, call: Call) -> ALMONDState:
         def one(x: Any) -> jax.Array:
             if is_on_mesh(x) and x.sharding == sharding:
                 return x
-            host = np.asarray(local(x))
-            return jax.make_array_from_callback(host.shape, sharding, host.__getitem__, host.dtype)
+            return placed_as(fetched(x), sharding)
 
         return jax.tree.map(one, tree)
 

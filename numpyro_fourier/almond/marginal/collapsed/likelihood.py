@@ -39,12 +39,15 @@ from numpyro_fourier.almond.mcmc.preconditioners import has_matrix
 
 _MOST_DIM = 2  # of a level, for a product rule
 _FIRST_LEVEL = 1
+_NUDGE = 1e-3
 # In standard errors: the most that a finer rule may move the estimates, if there is one and if not,
 _SHIFT, _LAST_SHIFT = 0.03, 0.1
 # the noise in the correction that is aimed for, and that which is borne,
 _NOISE, _MOST_NOISE = 0.02, 0.1
 # and the distance over which a correction holds.
 _NEAR = 1.0
+_ROUGH = 0.5  # nats of error in a log-likelihood, which blur a likelihood ratio test
+_WORSE = 10.0  # nats lost by new directions, which show that their curvature is not to be trusted
 _UNCHANGED = 0.25  # the share of a coarse rule's error that may differ between draws and design
 
 
@@ -54,6 +57,7 @@ class Correction(NamedTuple):
     theta: np.ndarray
     gradient: np.ndarray
     noise: np.ndarray  # a typical error of that
+    variance: float  # of the log weights
 
 
 def suits(joint: Joint) -> bool:
@@ -159,7 +163,8 @@ class Collapsed(Computed):
         slots, parts = self.bound.slots, self.joint.structure.components
         starts = np.array([np.isin(slots.outer, x.slots) for x in parts])
         noise = np.random.default_rng(0).standard_normal(len(slots.outer))
-        bound = self.bound.reframed(np.vstack([starts[starts.any(1)], noise])).maximised()
+        bound = self.bound.reframed(np.vstack([starts[starts.any(1)], noise])).placed()
+        bound = (bound if bound.value > self.bound.value - _WORSE else self.bound).maximised()
         slopes, kept = np.zeros((len(self.theta), len(bound.vector))), 3 * len(slots.outer)
         slopes[:, :kept] = self.nearby(self.theta).slopes[:, :kept]
         return replace(self, bound=bound, slopes=slopes, correction=None)
@@ -193,17 +198,19 @@ class Collapsed(Computed):
             values, vectors = np.linalg.eigh(self._followed[1])
             axes = vectors / np.sqrt(np.maximum(abs(values), epsilon())) if count else axes
         found = replace(self, slopes=self._followed[0])
-        if (rows := weights.scores(found.bound, found.slopes, axes, _NOISE)) is None:
+        if not (drawn := weights.scores(found.bound, found.slopes, axes, _NOISE)):
             return None
+        rows, variance = drawn
         if not (rows @ axes).std(0).max(initial=0.0) / len(rows) ** 0.5 < _MOST_NOISE:
             return None
         gradient, noise = rows.mean(0) - found._along_slopes(found.bound), rows[::2] - rows[1::2]
-        return replace(found, correction=Correction(self.theta, gradient, noise.mean(0) / 2))
+        added = Correction(self.theta, gradient, noise.mean(0) / 2, variance)
+        return replace(found, correction=added)
 
     def value(self, rng: Rng, goal: float = GOAL) -> Value:
         if self.objective == -math.inf:
             return Value(self, IMPOSSIBLE, 0.0, None)
-        found, error = weights.log_likelihood(self.bound, goal)
+        found, error = weights.log_likelihood(self.bound, goal, bool(self.correction))
         fine = self._finer
         first = change = fine.value - self.bound.value
         while abs(change) > max(goal, error / 2) and fine.level + 1 < len(rules.HERMITE):
@@ -213,7 +220,9 @@ class Collapsed(Computed):
         penalty = sum(float(terms[site.name].sum()) for site in self.joint.sites.of_kind("penalty"))
         found += fine.value - self.bound.value - penalty
         error = math.hypot(error, change, _UNCHANGED * first)
-        complaint = None if math.isfinite(error) else "The log-likelihood is only a lower bound."
+        complaint = None
+        if not error < _ROUGH:
+            complaint = f"The log-likelihood is rough: its Monte Carlo error is {error:.2g} nats."
         return Value(self, MarginalLikelihood(found, error, None), penalty, complaint)
 
     def _packed(self, inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
@@ -231,8 +240,8 @@ class Collapsed(Computed):
 
     def _drawn(self, theta: np.ndarray, rng: Rng) -> np.ndarray:
         bound = self.nearby(theta).bound
-        x = rng.standard_normal((1, len(bound.slots.outer)))
-        return bound.given(bound.frame.mapped(bound.vector, x)[0][0]).draw(rng)
+        variance = self.correction.variance if self.correction else 0.0
+        return bound.given(weights.drawn(bound, variance, rng)).draw(rng)
 
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         return np.array([self._drawn(self.theta, rng) for _ in range(count)])
@@ -254,6 +263,8 @@ class Collapsed(Computed):
     @classmethod
     def about(cls, joint: Joint, theta: np.ndarray, z: np.ndarray) -> Self | None:
         """From latents ``z``, with the scales that each has given all the others."""
+        # Off zero, where kinks are put, since differences of gradients are to come.
+        z = z + _NUDGE * np.random.default_rng(0).standard_normal(z.shape)
         slots, parts, flat = Slots.of(joint), joint.structure.components, z[0].ravel()
         along = np.zeros((len(parts), flat.size))
         for row, part in zip(along, parts, strict=True):

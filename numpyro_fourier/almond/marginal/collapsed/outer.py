@@ -20,6 +20,7 @@ _STRETCHED = 0.4  # the log of an eigenvalue, from which its direction is worth 
 _DEPTH = 5  # of the Krylov space. Crossed designs have a wide gap below the bulk of the spectrum
 _SPANNED = 1e-4  # the length that is left of a unit vector which adds nothing to a space
 _BALANCINGS = 100
+_EXTREME = 80.0  # a log scale that is still finite in float32
 # The information of the evidence lower bound in a log scale and in a skewness.
 _IN_SCALES, _IN_SKEWS = 2.0, 2.5
 
@@ -44,21 +45,21 @@ class Frame(NamedTuple):
     def _linear(self, vector: Any) -> tuple[Any, Any]:
         """The scales, and what each direction adds to them."""
         xp, (_, logs, _, triangle) = namespace(vector), self.parts(vector)
-        scales, identity = xp.exp(logs), xp.eye(len(triangle))
+        scales, identity = xp.exp(logs.clip(-_EXTREME, _EXTREME)), xp.eye(len(triangle))
         stretch = xp.exp(triangle.diagonal())[:, None] * (identity + xp.tril(triangle, -1))
         overlap = self.directions.T / scales @ self.images
         return scales, self.images @ xp.linalg.solve(overlap, stretch - identity)
 
     def mapped(self, vector: Any, x: Any) -> tuple[Any, Any]:
         """The latents at rows of normal numbers, and the logs of the Jacobians."""
-        (mean, logs, skew, triangle), (scales, added) = self.parts(vector), self._linear(vector)
+        (mean, _, skew, triangle), (scales, added) = self.parts(vector), self._linear(vector)
         bent = x + skew * (x**2 - 1) + skew**2 * x**3  # Cornish and Fisher's, for a log-gamma
         slopes = namespace(vector).log1p(2 * skew * x + 3 * (skew * x) ** 2).sum(1)
         found = mean + scales * bent + bent @ self.directions @ added.T
-        return found, logs.sum() + triangle.trace() + slopes
+        return found, namespace(vector).log(scales).sum() + triangle.trace() + slopes
 
     def pulled(self, vector: np.ndarray, x: np.ndarray, slopes: np.ndarray) -> tuple:
-        """From gradients in the latents to each row's in the vector and in ``x``, with Jacobians."""
+        """From gradients in the latents to each row's in the vector and ``x``, with Jacobians."""
         found = _pulled(*jax.tree.map(to_model, (self, vector, x, slopes)))
         return tuple(np.asarray(part, float) for part in found)
 

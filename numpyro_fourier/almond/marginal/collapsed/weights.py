@@ -21,6 +21,8 @@ _PLAIN = 1.5  # the variance up to which weights need no annealing
 _USUAL_WORK = 128  # draws, past which only an error above `_ROUGH` nats is worth more
 _ROUGH = 0.3
 _MOST_DRAWS = 256  # for a gradient
+_UNNOTICED = 5e-4  # that variance for each latent, at which its sd is off by about 1%
+_MOVES = 2
 _LEAP = 8.0  # the variance for which one leapfrog step a move is mostly accepted
 
 
@@ -61,9 +63,24 @@ def _moved(bound: Bound, here: Point, power: float, steps: int, rng: Rng) -> Poi
     return there if before - energy(there, p) > -rng.exponential() else here
 
 
+def _steps(variance: float) -> int:
+    return max(1, math.ceil((variance / _LEAP) ** 0.25))
+
+
+def drawn(bound: Bound, variance: float, rng: Rng) -> np.ndarray:
+    """Outer latents from the approximation, moved to the posterior if that is noticeably other."""
+    x = rng.standard_normal(len(bound.slots.outer))
+    if variance > _UNNOTICED * len(x):
+        here = _at(bound, x)
+        for _ in range(_MOVES):
+            here = _moved(bound, here, 1.0, _steps(variance), rng)
+        x = here.x
+    return bound.frame.mapped(bound.vector, x[None])[0][0]
+
+
 def _annealed(bound: Bound, variance: float, rng: Rng) -> float:
     """One log weight of Neal's (2001) annealed importance sampling, with a variance of about 1."""
-    stages, steps = math.ceil(variance), math.ceil((variance / _LEAP) ** 0.25)
+    stages, steps = math.ceil(variance), _steps(variance)
     logs = [(here := _at(bound, rng.standard_normal(len(bound.slots.outer)))).log_weight]
     for k in range(1, stages):
         logs.append((here := _moved(bound, here, k / stages, steps, rng)).log_weight)
@@ -77,12 +94,12 @@ def _mean(logs: list[float]) -> tuple[float, float]:
     return special.logsumexp(logs) - math.log(len(logs)), math.sqrt(variance / len(logs))
 
 
-def log_likelihood(bound: Bound, goal: float) -> tuple[float, float]:
-    """With its standard error, which is infinite if the approximation is too poor."""
+def log_likelihood(bound: Bound, goal: float, checked: bool) -> tuple[float, float]:
+    """With its standard error. Unless ``checked`` and found good, the bound stands for it."""
     rng = np.random.default_rng(0)
     logs = [x.log_weight for x in _drawn(bound, _FEWEST, rng, False)]
-    if not (variance := float(np.var(logs, ddof=1))) < MOST_VARIANCE:
-        return bound.value, math.inf
+    if not ((variance := float(np.var(logs, ddof=1))) < 2 * MOST_VARIANCE and checked):
+        return bound.value, abs(float(np.mean(logs)) - bound.value) + variance / 2
     work = 1 if variance < _PLAIN else 3 * math.ceil(variance)
 
     def more(count: int) -> list[float]:
@@ -98,10 +115,11 @@ def log_likelihood(bound: Bound, goal: float) -> tuple[float, float]:
     return _mean(logs)
 
 
-def scores(bound: Bound, slopes: np.ndarray, axes: np.ndarray, goal: float) -> np.ndarray | None:
+def scores(bound: Bound, slopes: np.ndarray, axes: np.ndarray, goal: float) -> tuple | None:
     """Rows whose mean is the likelihood's gradient, to ``goal`` along each of ``axes`` if it can.
 
     That is the gradient of the log weights' mean plus half their variance, as the vector follows.
+    With the rows comes that variance.
     """
     rng, points = np.random.default_rng(0), list[Point]()
     while True:
@@ -113,4 +131,4 @@ def scores(bound: Bound, slopes: np.ndarray, axes: np.ndarray, goal: float) -> n
         rows += (rows - rows.mean(0)) * (logs - logs.mean())[:, None] * len(logs) / (len(logs) - 1)
         noise = (rows @ axes).std(0).max(initial=0.0) / math.sqrt(len(rows))
         if not noise > goal or len(rows) >= _MOST_DRAWS:
-            return rows
+            return rows, float(logs.var(ddof=1))
