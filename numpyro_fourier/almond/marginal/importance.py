@@ -21,6 +21,7 @@ from numpyro_fourier.almond.mcmc.draws import Rng
 # weights are too uneven for their variance to show it.
 _ENOUGH, _TOO_FEW = 4, 10
 _EFFICIENCY = 0.02  # likewise, as a share of the draws
+_FEW = 0.02  # the share of the units that may fall short of that, under a series
 _UNLUCKY = 3.0  # times its typical size that the noise along one direction may be
 # How many times more noise a unit's points may have on average: than when they were placed, and
 # than a step before. New points bring new noise, which would hide what a short step gains.
@@ -99,7 +100,8 @@ class Importance(Quadrature):
 
     def at(self, theta: np.ndarray, rng: Rng) -> Self:
         found = self.nearby(theta)
-        if not (found._noise < _OUTRUN * self._noise and found._effective.min() > self.dim / 4):
+        fewest = min(self.dim / 4, (1 + self._effective.min()) / 2)
+        if not (found._noise < _OUTRUN * self._noise and found._effective.min() > fewest):
             return found.placed()
         vars(found)["_fresh"] = self._fresh
         return found
@@ -134,7 +136,7 @@ class Importance(Quadrature):
         found, last = super().checked(axes), not self.affords(self.level + 2)
         if last and self.joint.sites.has_series and self.error() < np.inf:
             # Chains are noisier still in a series' coefficients, and the verdict sees these errors.
-            found, least = self, _TOO_FEW * self.dim
+            return self if (self.finer._effective > _TOO_FEW * self.dim).mean() > 1 - _FEW else None
         if found is self and not self.finer._effective.min() > least:
             return None if last else self.finer
         return found
