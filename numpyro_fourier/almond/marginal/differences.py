@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _COSTLY = 3e7  # numbers for the whole matrix, from which forward differences and few nodes pay
 _GOOD = 0.005  # the relative error in standard errors that needs no second attempt
+_LUCK = 3  # times that one direction may understate an error which very many units share
 _WIDE = 0.3  # standard errors, or units of a logarithm: a step that averages over kinks
 _KINKED = 0.02  # the share of a curvature that so wide a step must change, to be looked into
 _WEAKEST = 0.05  # share of the complete-data information that is assumed before any is measured
@@ -128,9 +129,10 @@ def observed(
     guess = complete.shifted + np.diag(complete.extra - directions.all_bounded)
     axes, costly = _Axes(guess, directions, complete), count * fine.cost > _COSTLY
     truth, used = axes.probe(fine, signs), coarse[-1]
+    enough = _GOOD / (_LUCK if fine.joint.programs.is_large else 1)
     for trial in coarse[:-1] if costly else ():
         diagonal = np.diag(np.maximum(abs(truth), _WEAKEST))
-        if _relative_error(diagonal, abs(axes.probe(trial, signs) - truth), axes.axes) < _GOOD:
+        if _relative_error(diagonal, abs(axes.probe(trial, signs) - truth), axes.axes) < enough:
             used = trial
             break
     matrix, least = axes.matrix(used, costly and is_double())

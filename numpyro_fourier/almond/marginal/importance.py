@@ -4,12 +4,12 @@ The same points serve at every value of the params, so the estimate is as smooth
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from numpyro_fourier.almond.backend import namespace
+from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import rules
 from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.placement import Placement, turned
@@ -26,12 +26,23 @@ _UNLUCKY = 3.0  # times its typical size that the noise along one direction may 
 # How many times more noise a unit's points may have on average: than when they were placed, and
 # than a step before. New points bring new noise, which would hide what a short step gains.
 _STALE, _OUTRUN = 1.3, 2.0
+_MOST_IDLE = 3
 _LAST_TURN = 100  # a seed that no move uses
 _ALWAYS = 512  # points that a rule may have whatever it costs
 
 
+class Renewal(NamedTuple):
+    """Of the points, when they were last placed."""
+
+    noise: float
+    objective: float
+    idle: int  # renewals running between which no more changed than their noise explains
+
+
 @dataclass(frozen=True, eq=False)
 class Importance(Quadrature):
+    renewal: Renewal | None = None
+
     overstatement: ClassVar = 2.0  # since four times the points at least halve the error
 
     @property
@@ -85,30 +96,40 @@ class Importance(Quadrature):
 
     def placed(self, *args: float) -> Self:
         """And then all are turned, since a unit's points have also had a say in their staying."""
-        series = self.theta[self.joint.programs.space.marks(lambda site: site.nuisance)]
-        if self.joint.sites.has_series and not (series.any() or self.level):
+        nuisances = self.theta[self.joint.programs.space.marks(lambda site: site.nuisance)]
+        if self.joint.sites.has_series and not (nuisances.any() or self.level):
             self = replace(self, placement=self._at_modes())  # better than so few points' moments
         if (found := Quadrature.placed(self, *args)) is not self:
             found = replace(found, placement=turned(found.placement, _LAST_TURN))
-        vars(found)["_fresh"] = found._noise
+        error, before = float((1 / found._effective).sum()) ** 0.5, self.renewal
+        level = before and not abs(found.objective - before.objective) > 2 * error
+        idle = before.idle + 1 if before and level else 0
+        return found._with(Renewal(found._noise, found.objective, idle))
+
+    def _with(self, renewal: Renewal) -> Self:
+        found = replace(self, renewal=renewal)
+        vars(found)["_pass"] = self._pass  # which is the same
         return found
 
-    @cached_property
-    def _fresh(self) -> float:
-        """The noise when the points were placed."""
-        return self._noise
+    @property
+    def _is_settled(self) -> bool:
+        """A climb could chase the noise of each new set of points for ever."""
+        return bool(self.renewal and self.renewal.idle >= _MOST_IDLE)
 
     def at(self, theta: np.ndarray, rng: Rng) -> Self:
         found = self.nearby(theta)
+        if self._is_settled:
+            return found if found._noise < _OUTRUN**2 * self._noise else found.placed()
         fewest = min(self.dim / 4, (1 + self._effective.min()) / 2)
-        if not (found._noise < _OUTRUN * self._noise and found._effective.min() > fewest):
-            return found.placed()
-        vars(found)["_fresh"] = self._fresh
-        return found
+        serves = found._noise < _OUTRUN * self._noise and found._effective.min() > fewest
+        return found if serves else found.placed()
 
     def renewed(self) -> Self:
-        stale = self._noise > _STALE * self._fresh
-        return self.placed() if stale else self
+        stale = not self.renewal or self._noise > _STALE * self.renewal.noise
+        return self.placed() if stale and not self._is_settled else self
+
+    def of(self, joint: Joint) -> Self:
+        return Quadrature.of(replace(self, renewal=None), joint)
 
     def _at_modes(self) -> Placement:
         return turned(super()._at_modes())

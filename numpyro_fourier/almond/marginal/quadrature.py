@@ -35,6 +35,7 @@ _FREE = 2**16  # numbers in a pass whose time is all overhead
 # Mismatches of the nodes' moments, as twice a Kullback-Leibler divergence, that call for a move.
 _LOOSE, _TIGHT, _LOST = 0.05, 0.005, 3.0
 _COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
+_EACH = 1e-5  # nats of error for each unit of large data, which leave the information as it is
 _MOVES = 8  # of the nodes, at one value of the params
 _WORTH_COMPILING = 3e7  # numbers in a pass for each param, which take about a second
 _OTHER_MODE = 1e-4  # the share of a unit's mass that a mode must have to matter
@@ -216,11 +217,16 @@ class Quadrature(Computed):
         if self.objective == -math.inf:
             return Value(self, IMPOSSIBLE, 0.0, None)
         found = self
-        while found.error() > goal and found._is_cheap(found.level + 2):
+        while found.error() > goal and found._repays_refining():
             found = found.finer
         if found.error() == math.inf:
             return Value(self, IMPOSSIBLE, 0.0, None)
         return terms.total(self, found.finer.integrals, found.error(), None)
+
+    def _repays_refining(self) -> bool:
+        if self.joint.programs.is_large and self.accuracies[1].nats < self.error() < math.inf:
+            return self.affords(self.level + 2)
+        return self._is_cheap(self.level + 2)
 
     def _is_cheap(self, level: int) -> bool:
         return self.affords(level) and self.size(level) * self.joint.cost <= CHEAP
@@ -236,6 +242,8 @@ class Quadrature(Computed):
             return self._widened()  # no climb can be trusted to find what lies beyond a jump
         more, rounding = self.level + 2, 16 * epsilon() * abs(self.weights * self.integrals).sum()
         nats, shift = self.accuracies[1 - self._is_cheap(more - 1) if self.affords(more) else 2]
+        if self.joint.programs.is_large:  # where only the last value need take a finer rule
+            nats = max(nats, _EACH * len(self.weights))
         accurate = self.error() < nats + rounding
         if accurate and axes.size:
             change = self._shift((self.finer.gradient - self.gradient) @ axes)

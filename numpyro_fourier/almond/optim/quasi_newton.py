@@ -19,6 +19,7 @@ from numpyro_fourier.almond.optim.analysis import Analysis, penalties_of, with_s
 
 _LONGEST = 1.0  # step in a logarithm or logit, or twice that if the first half gains as promised
 _FAR = 2.0  # nats gained for each param, after which old curvature is worthless
+_FAR_FOR_EACH = 0.1  # and for each unit, on large data
 # The share of its promise that a step must gain. A long one that gains less may have crossed to
 # another maximum, such as the mirror image of a factor model.
 _LEAST_SHARE, _FAR_SHARE = 0.01, 0.25
@@ -135,12 +136,15 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
     here, curvature, radius = state[:3]
     gradient, bounded = _gradient(state, directions), directions.all_bounded
     moves, rounding = directions.basis @ curvature.axes, 16 * epsilon() * abs(here.objective)
+    distant = _FAR * (1 + len(gradient))
+    if here.joint.programs.is_large:
+        distant = max(distant, _FAR_FOR_EACH * here.joint.packing.num_units)
     for trial in range(_TRIALS):
         step = curvature.step(gradient, bounded, radius)
         promised = step @ (gradient - curvature.matrix @ step / 2)
         there = here.at(here.theta + moves @ step, rng)
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
-        share = _FAR_SHARE if gain > _FAR * (1 + len(step)) else _LEAST_SHARE
+        share = _FAR_SHARE if gain > distant else _LEAST_SHARE
         least = share * promised - rounding + max(there.rounding - here.rounding, 0.0)
         passing = directions.has_nuisances or (
             here.integration == "importance" and here.joint.sites.has_series
@@ -154,7 +158,7 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
             return state._replace(idle=_IDLE)
         if trial == 3 and not state.fresh and promised > tolerances.SAFE_GAIN:
             return Ascent(here, measured(here, directions), idle=state.idle + 1)
-    far, ratio = gain > _FAR * (1 + len(step)), gain / promised
+    far, ratio = gain > distant, gain / promised
     # Down an exponential, each of Newton's steps covers only a fixed distance.
     for _ in range(_DOUBLINGS if far and ratio > 1.15 else 0):
         if abs(curvature.axes[bounded] @ step).max(initial=0.0) > _LONGEST:
