@@ -84,9 +84,13 @@ class Computed(Marginal):
         """What ill-conditioning adds to the objective's rounding error."""
         return 0.0
 
-    def sampler(self, directions: Directions) -> Sampler | None:
-        """For data so large that chains would take long, and the params are nearly certain."""
-        return None
+    @property
+    def has_sampler(self) -> bool:
+        """As on data so large that chains would take long, and the params are nearly certain."""
+        return False
+
+    def sampler(self, directions: Directions) -> Sampler:
+        raise NotImplementedError
 
     def error(self) -> float:
         """The objective's error in nats, which may take further evaluations to find."""
@@ -156,6 +160,8 @@ class Computed(Marginal):
     def chains(self, count: int, rng: Rng) -> tuple[Chains, Mixing]:
         """No number rests on their agreeing, so that draws alone complain if they do not."""
         chains = Chains(self.joint, self.theta, self.draw(count, rng), self.tuning)
+        if self.has_sampler:
+            return chains, Mixing(np.nan, None)
         if count * self.joint.cost > _CHEAP_CHAINS:
             return draws.adapted(chains, rng, 1), Mixing(np.nan, None)
         chains, mixing = draws.mixed(draws.adapted(chains, rng, _SWEEPS), rng, patient=False)

@@ -36,6 +36,8 @@ _FREE = 2**16  # numbers in a pass whose time is all overhead
 _LOOSE, _TIGHT, _LOST = 0.05, 0.005, 3.0
 _COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
 _EACH = 1e-5  # nats of error for each unit of large data, which leave the information as it is
+_MANY, _WORST = 2**14, 10  # units, among which the worst may have so many times the mismatch
+_PATIENCE = 2  # moves, before the lost among so many are searched for
 _MOVES = 8  # of the nodes, at one value of the params
 _WORTH_COMPILING = 3e7  # numbers in a pass for each param, which take about a second
 _OTHER_MODE = 1e-4  # the share of a unit's mass that a mode must have to matter
@@ -178,16 +180,21 @@ class Quadrature(Computed):
 
     def placed(self, tolerance: float = _LOOSE) -> Self:
         """With the nodes where they are if they serve, and otherwise moved until they do."""
+        many, searched = len(self.placement.mean) > _MANY, False
         for attempt in range(_MOVES):
             mean, covariance, mismatch = self._moments()
             if not (due := ~(mismatch < tolerance)).any():
+                break
+            if many and mismatch.mean() < tolerance / 2 and mismatch.max() < _WORST * tolerance:
                 break
             xp = namespace(mean)
             lost, usable = self._is_lost(mean, covariance) & due, xp.isfinite(mismatch)
             covariance = xp.where(usable[:, None, None], covariance, np.eye(self.dim))
             placement = self.placement.moved(finite(mean), covariance)
-            if lost.any() and not attempt:
-                placement = self._at_modes().where(lost, placement)
+            # A search runs on all units, and among many a few moves cost less.
+            overdue = attempt == many * _PATIENCE or not (attempt or usable.all())
+            if lost.any() and overdue and not searched:
+                placement, searched = self._at_modes().where(lost, placement), True
             elif not usable.all():
                 break
             self = self._moved(placement, due, attempt)
@@ -327,11 +334,12 @@ class Quadrature(Computed):
         shift = self.complete(directions).shift
         return lambda steps: np.tensordot(steps, shift, 1)
 
-    def sampler(self, directions: Directions) -> Sampler | None:
-        if not (self.joint.programs.is_large and self.joint.structure.smooth):
-            return None
-        if self.integration != "quadrature" or not self.streams:
-            return None
+    @property
+    def has_sampler(self) -> bool:
+        suited = self.joint.programs.is_large and self.joint.structure.smooth
+        return suited and self.streams and self.integration == "quadrature"
+
+    def sampler(self, directions: Directions) -> Sampler:
         level = max(self.level, len(rules.HERMITE) - self.dim)
         source = replace(self, level=level).placed(_TIGHT)
         jitter = Jitter.of(source.rule.nodes, source._pass.shares(dtype=np.float32))
@@ -352,6 +360,8 @@ class Quadrature(Computed):
     @classmethod
     def about(cls, joint: Joint, theta: np.ndarray, z: np.ndarray) -> Self | None:
         """From the modes uphill from ``z``, at the coarsest level that is worth trying."""
+        if joint.programs.is_large:  # off zero, where a kink would waste the first search
+            z = z + epsilon() ** 0.5
         found = cls(joint, theta, Placement(z[0], z[0, ..., None] * np.eye(z.shape[2])), 0)
         level = found._first_level()
         if not found.affords(level + 1):

@@ -56,25 +56,25 @@ def _indices_read(probe: Probe, site: Site, index: np.ndarray) -> Params:
             for name in seen:
                 changed = _differs(after[0][name], before[0][name])
                 changed |= _differs(after[1][name], before[1][name])
-                seen[name] |= np.tensordot(1 << tried, changed, 1)
-    found = {}
-    for name, pattern in seen.items():
-        place = np.minimum(np.searchsorted(codes, pattern), len(codes) - 1)
-        found[name] = np.where(codes[place] == pattern, place, np.where(pattern, _MANY, NONE))
-    return found
+                for bit, row in zip(tried, changed, strict=True):
+                    seen[name] |= row << bit
+            del after  # before the next are made
+    places = np.full(2**bits, _MANY, np.int32)
+    places[0], places[codes] = NONE, np.arange(len(codes))
+    return {name: places[pattern] for name, pattern in seen.items()}
 
 
 def _nodes(probe: Probe, site: Site) -> tuple[np.ndarray, Params]:
     """Group a site's elements so that each term reads at most one group, and say which."""
-    own = np.zeros(site.shape, np.int64)
-    node = {s.name: np.zeros(s.shape, np.int64) for s in probe.sites.samples}
+    own = np.zeros(site.shape, np.int32)
+    node = {s.name: np.zeros(s.shape, np.int32) for s in probe.sites.samples}
     indices = [axis_index(site.shape, a) for a, size in enumerate(site.shape) if size > 1]
     readings = [_indices_read(probe, site, index) for index in indices or [own]]
     reads = {name: np.any([found[name] != NONE for found in readings], axis=0) for name in node}
     for index, found in zip(indices, readings, strict=False):
         if any((found[name][reads[name]] < 0).any() for name in node):
             continue  # some term mixes along this axis
-        size = index.max() + 1
+        size = int(index.max()) + 1
         own = own * size + index
         node = {name: node[name] * size + found[name] for name in node}
     return own, {name: np.where(reads[name], node[name], NONE) for name in node}
@@ -84,7 +84,7 @@ def find_units(probe: Probe) -> Units:
     sites = probe.sites
     nodes_by_site = {site.name: _nodes(probe, site) for site in sites.latents}
     latent_node: Params = {}
-    term_node = {site.name: np.full(site.shape, NONE) for site in sites.samples}
+    term_node = {site.name: np.full(site.shape, NONE, np.int32) for site in sites.samples}
     links = [np.zeros((2, 0), np.int64)]
     count = 0
 

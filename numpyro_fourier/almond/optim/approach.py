@@ -153,7 +153,8 @@ class Approach:
         marginal = self._tabulated(marginal)
         # Either of a pair can do the other's work, so each has a maximum with the other flat.
         groups: list[tuple[int | None, ...]] = [*smoothness.rivals(self.joint)]
-        if not groups and self.joint.packing.dim > 1 and smoothness.is_chosen(self.joint):
+        costly = self.joint.packing.dim > 1 or self.joint.programs.is_large
+        if not groups and costly and smoothness.is_chosen(self.joint):
             groups = [(None,)]  # a check of the rule is too costly to spend on a passing smoothness
         for group in groups:
             ends = (self._smoothed(marginal, site) for site in group)
@@ -332,7 +333,10 @@ class Approach:
         joint, progress = self.joint, self.progress
         if joint.packing.num_units < 2 or joint.sites.batching:
             return False
-        if pack_units(Probe(joint.programs, theta))[0].num_units >= joint.packing.num_units:
+        probe = Probe(joint.programs, theta)
+        if joint.programs.is_large:  # other params were tried at the start
+            probe.points = probe.points[:1]
+        if pack_units(probe)[0].num_units >= joint.packing.num_units:
             return False
         self.joint, state = start.for_new_data(joint.programs, replace(progress.state, theta=theta))
         progress.record(state)

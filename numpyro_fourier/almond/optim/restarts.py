@@ -33,7 +33,8 @@ def _walked(marginal: Computed, direction: np.ndarray, rng: Rng) -> Computed:
 
 def _soon_falls(marginal: Computed, direction: np.ndarray, rng: Rng) -> bool:
     """By the rule as it is, for a small part of what a walk's checked values cost."""
-    steps = (1.0, np.log(_FAR_OFF) - 0.5)[: 1 + (marginal.cost > CHEAP)]
+    costly = marginal.cost > CHEAP or marginal.joint.programs.is_large
+    steps = (1.0, np.log(_FAR_OFF) - 0.5)[: 1 + costly]
     found = (marginal.at(marginal.theta + x * direction, rng).objective for x in steps)
     return any(x < marginal.objective - _FALL for x in found)
 

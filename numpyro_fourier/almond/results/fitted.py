@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -329,9 +329,8 @@ class ALMONDFit:
     @functools.cached_property
     def _sampler(self) -> Sampler | None:
         marginal = self._here.marginal
-        return (
-            marginal.sampler(self._analysis.directions) if isinstance(marginal, Computed) else None
-        )
+        suited = isinstance(marginal, Computed) and marginal.has_sampler
+        return cast(Computed, marginal).sampler(self._analysis.directions) if suited else None
 
     def _source(
         self, start: Chains, count: int, root: np.ndarray | None, rng: Rng

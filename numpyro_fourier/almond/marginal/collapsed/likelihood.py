@@ -34,7 +34,7 @@ from numpyro_fourier.almond.marginal.protocol import (
 )
 from numpyro_fourier.almond.mcmc import curvature
 from numpyro_fourier.almond.mcmc.chains import Tuning, new_tuning
-from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
+from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.mcmc.preconditioners import has_matrix
 
 _MOST_DIM = 2  # of a level, for a product rule
@@ -246,6 +246,10 @@ class Collapsed(Computed):
     def draw(self, count: int, rng: Rng) -> np.ndarray:
         return np.array([self._drawn(self.theta, rng) for _ in range(count)])
 
+    @property
+    def has_sampler(self) -> bool:
+        return True
+
     def sampler(self, directions: Directions) -> Sampler:
         return lambda steps, rng: np.array(
             [self._drawn(theta, rng) for theta in self.theta + steps @ directions.basis.T]
@@ -255,10 +259,6 @@ class Collapsed(Computed):
     def tuning(self) -> Tuning:
         """Of chains that have yet to run, since their preconditioner costs more than a fit."""
         return new_tuning(self.joint.structure, 0)
-
-    def chains(self, count: int, rng: Rng) -> tuple[Chains, Mixing]:
-        chains = Chains(self.joint, self.theta, self.draw(count, rng), self.tuning)
-        return chains, Mixing(np.nan, None)
 
     @classmethod
     def about(cls, joint: Joint, theta: np.ndarray, z: np.ndarray) -> Self | None:
