@@ -127,6 +127,18 @@ def test_crossed_effects_that_no_method_suits_are_refused_with_their_size(monkey
         fitted(model, *args, integration="langevin")
 
 
+@slow
+def test_many_directions_of_a_nested_factor_are_noticed(monkeypatch):
+    def model(user, item, y):
+        a, b, c = (mixed.effects(n, k, 1.0, True) for n, k in zip("abc", (99, 60, 30), strict=True))
+        logits = numpyro.param("mean", 0.0) + a[user] + b[item] + c[item // 2]
+        numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+    monkeypatch.setattr(sparsity, "_MAX_ENTRIES", 100)
+    with pytest.raises(ValueError, match="The 189 coupled latents"):
+        fitted(model, *np.random.default_rng(0).integers([99, 60, 2], size=(3000, 3)).T)
+
+
 def test_data_too_large_for_the_memory_are_refused_with_their_size(monkeypatch):
     monkeypatch.setattr(memory, "_installed", lambda: 2**16)
     with pytest.raises(MemoryError, match="these 800 observations and latents"):

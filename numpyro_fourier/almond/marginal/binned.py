@@ -224,6 +224,8 @@ class Binned(Quadrature):
         return replace(self, theta=theta, table=self._table)
 
     def of(self, joint: Joint) -> Self:
+        if joint.programs.call is not self.joint.programs.call:  # other data
+            return replace(self, joint=joint).placed()
         return replace(self, joint=joint, table=self._table)
 
     def at(self, theta: np.ndarray, rng: Rng) -> Self:

@@ -95,7 +95,8 @@ def too_dense(joint: Joint) -> str | None:
         advice = (
             "Past it, fit takes crossed effects only with its default optimiser and integration, "
             "at most two effects for each level of the largest factor, and one effect and many "
-            "rows for each level of the others. Pool their rare levels, or fit part of the data."
+            "rows for each level of the others, which must not be nested. Pool rare levels, make "
+            "a small factor's levels params, or fit part of the data."
         )
     return (
         f"The {joint.packing.dim} coupled latents around '{name}' have a dense Hessian, or one "

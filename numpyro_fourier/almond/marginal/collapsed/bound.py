@@ -104,8 +104,8 @@ class Bound:
             self = there
         return self
 
-    def reframed(self, starts: np.ndarray) -> Self:
-        """With the directions in which the posterior is far from its scales here."""
+    def reframed(self, starts: np.ndarray) -> Self | None:
+        """With the directions in which the posterior is far from its scales, if they are few."""
         mean, logs, skew, _ = self.frame.parts(self.vector)
         centre, scales, step = self.given(mean), np.exp(logs), epsilon() ** 0.25
 
@@ -115,7 +115,9 @@ class Bound:
 
         if not np.isfinite(centre.gradients[1]).all():
             return self
-        values, directions = stretched(product, starts / scales)
+        if not (found := stretched(product, starts / scales)):
+            return None
+        values, directions = found
         frame = Frame.of(directions, scales)
         vector = np.r_[mean, logs, skew, np.diag(-np.log(values) / 2).ravel()]
         placements = (centre.placement,) * len(frame.design)

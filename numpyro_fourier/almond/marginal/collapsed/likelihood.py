@@ -66,7 +66,7 @@ def suits(joint: Joint) -> bool:
         return False
     if has_matrix(structure) and not joint.programs.is_large:
         return False
-    if any(site.masked or site.scaled for site in sites.latents):
+    if any(site.masked or site.scaled or site.improper for site in sites.latents):
         return False
     *others, largest = sorted(structure.nodes, key=lambda x: len(x.units))
     sizes = [np.bincount(np.ravel(x.slots))[: len(x.units)] for x in (largest, *others)]
@@ -123,7 +123,8 @@ class Collapsed(Computed):
         return found._with(found.bound.maximised(self.bound.value))
 
     def of(self, joint: Joint) -> Self:
-        return replace(self, joint=joint, bound=replace(self.bound, joint=joint).maximised())
+        bound = replace(self.bound, joint=joint).maximised()
+        return replace(self, joint=joint, bound=bound, correction=None)
 
     def _hessian(self, basis: np.ndarray) -> curvature.Hessian:
         inputs = (self.joint, self.theta, self.position[:1], basis.T)
@@ -159,11 +160,12 @@ class Collapsed(Computed):
         found = (self.nearby(theta) for theta in self.theta + steps @ basis.T)
         return np.array([x._with(x.bound.placed()).objective for x in found]) - self.objective
 
-    def _reframed(self) -> Self:
+    def _reframed(self) -> Self | None:
         slots, parts = self.bound.slots, self.joint.structure.components
         starts = np.array([np.isin(slots.outer, x.slots) for x in parts])
-        noise = np.random.default_rng(0).standard_normal(len(slots.outer))
-        bound = self.bound.reframed(np.vstack([starts[starts.any(1)], noise])).placed()
+        if not (bound := self.bound.reframed(starts[starts.any(1)])):
+            return None
+        bound = bound.placed()
         bound = (bound if bound.value > self.bound.value - _WORSE else self.bound).maximised()
         slopes, kept = np.zeros((len(self.theta), len(bound.vector))), 3 * len(slots.outer)
         slopes[:, :kept] = self.nearby(self.theta).slopes[:, :kept]
@@ -190,7 +192,8 @@ class Collapsed(Computed):
         last = self._finer.level + 1 == len(rules.HERMITE)
         if not shift < (_LAST_SHIFT if last else _SHIFT) + epsilon() ** 0.3:
             return None if last else self._with(self._finer.maximised())
-        return self._reframed()._corrected(axes)
+        found = self._reframed()
+        return found._corrected(axes) if found else None
 
     def _corrected(self, axes: np.ndarray) -> Self | None:
         if not axes.size:  # as for params that a user hands in

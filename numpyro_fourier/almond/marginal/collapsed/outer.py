@@ -17,7 +17,7 @@ from numpyro_fourier.almond.model.compilation import to_model
 
 MOST_DIRECTIONS = 16
 _STRETCHED = 0.4  # the log of an eigenvalue, from which its direction is worth a place
-_DEPTH = 5  # of the Krylov space. Crossed designs have a wide gap below the bulk of the spectrum
+_DEPTH = 4  # of the first Krylov space. Crossed designs have a wide gap below the other eigenvalues
 _SPANNED = 1e-4  # the length that is left of a unit vector which adds nothing to a space
 _BALANCINGS = 100
 _EXTREME = 80.0  # a log scale that is still finite in float32
@@ -95,22 +95,31 @@ def _design(directions: np.ndarray) -> np.ndarray:
     return np.concatenate([x, -x])
 
 
-def stretched(product: Callable, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues that are far from 1, and their vectors, by a block Krylov method."""
-    size = starts.shape[1]
+def stretched(product: Callable, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Eigenvalues that are far from 1 and their vectors, or None if there are too many.
+
+    One Krylov space shows only one of several that are alike, so random ones are added until the
+    last has shown no more.
+    """
+    size, rng, count = starts.shape[1], np.random.default_rng(0), -1
     basis, images = np.zeros((2, 0, size))
-    block = np.eye(size) if size <= MOST_DIRECTIONS else starts
-    for _ in range(_DEPTH):
-        known = len(basis)
-        for x in block / np.linalg.norm(block, axis=1, keepdims=True):
-            x = x - basis @ x @ basis
-            if (length := np.linalg.norm(x)) > _SPANNED:
-                basis = np.vstack([basis, x / length])
-                images = np.vstack([images, product(basis[-1])])
-        block = images[known:]
-    values, vectors = np.linalg.eigh((basis @ images.T + images @ basis.T) / 2)
-    values = np.maximum(abs(values), _SPANNED**2)
-    far = abs(np.log(values))
-    kept = np.argsort(-far)[: min(MOST_DIRECTIONS, (far > _STRETCHED).sum())]
-    kept = np.arange(size) if size <= MOST_DIRECTIONS else kept
-    return values[kept], basis.T @ vectors[:, kept]
+    few = size <= MOST_DIRECTIONS
+    block, depth = np.eye(size) if few else starts, _DEPTH
+    while True:
+        for _ in range(depth):
+            known = len(basis)
+            for x in block / np.linalg.norm(block, axis=1, keepdims=True):
+                for _ in range(2):  # since what is left may be tiny
+                    x = x - basis @ x @ basis
+                if (length := np.linalg.norm(x)) > _SPANNED:
+                    basis = np.vstack([basis, x / length])
+                    images = np.vstack([images, product(basis[-1])])
+            block = images[known:]
+        values, vectors = np.linalg.eigh(np.nan_to_num(basis @ images.T + images @ basis.T) / 2)
+        values = np.maximum(abs(values), _SPANNED**2)
+        kept = few | (abs(np.log(values)) > _STRETCHED)
+        if kept.sum() > MOST_DIRECTIONS:
+            return None
+        if kept.sum() <= count:
+            return values[kept], basis.T @ vectors[:, kept]
+        block, depth, count = rng.standard_normal((1, size)), 2 * _DEPTH, kept.sum()

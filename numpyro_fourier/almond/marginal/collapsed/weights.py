@@ -99,7 +99,8 @@ def log_likelihood(bound: Bound, goal: float, checked: bool) -> tuple[float, flo
     rng = np.random.default_rng(0)
     logs = [x.log_weight for x in _drawn(bound, _FEWEST, rng, False)]
     if not ((variance := float(np.var(logs, ddof=1))) < 2 * MOST_VARIANCE and checked):
-        return bound.value, abs(float(np.mean(logs)) - bound.value) + variance / 2
+        error = abs(float(np.mean(logs)) - bound.value) + variance / 2
+        return bound.value, float(np.fmin(error, MOST_VARIANCE))
     work = 1 if variance < _PLAIN else 3 * math.ceil(variance)
 
     def more(count: int) -> list[float]:
