@@ -101,7 +101,7 @@ class Tabulated(Quadrature):
     def while_flat(self) -> Self:
         return self
 
-    def sampler(self, directions: Directions) -> Sampler | None:
+    def sampler(self, directions: Directions) -> Sampler:
         return self._plain.sampler(directions)
 
     def at(self, theta: np.ndarray, rng: Rng) -> Quadrature:  # type: ignore[override]
