@@ -99,6 +99,9 @@ class _InFactors:
     def at(self, x: np.ndarray, rng: Rng) -> "_InFactors":
         return _InFactors(self.inner.at(_to_params(x[None], self.pairs)[0], rng), x, self.pairs)
 
+    def renewed(self) -> "_InFactors":
+        return _InFactors(self.inner.renewed(), self.theta, self.pairs)
+
     def nearby(self, x: np.ndarray) -> "_InFactors":
         return _InFactors(self.inner.nearby(_to_params(x[None], self.pairs)[0]), x, self.pairs)
 
