@@ -132,8 +132,9 @@ class _Maximiser:
         """The maximum, or a point from which to search again."""
         approach, analysis, rng = self.approach, search.analysis, self.rng
         marginal, settled = analysis.marginal, self.settled(analysis.marginal)
-        going, drawn = stop in (Stop.SETTLED, Stop.NO_NEARER), isinstance(marginal, Langevin)
-        going &= approach.steps_left > 0 and search.rounds < tolerances.MAX_ROUNDS
+        allowed = approach.steps_left > 0 and search.rounds < tolerances.MAX_ROUNDS
+        going = allowed and stop in (Stop.SETTLED, Stop.NO_NEARER)
+        drawn = isinstance(marginal, Langevin)
         if search.retuned or (drawn and not self.refit and analysis.is_beyond(settled)):
             analysis = self.analysed(marginal, search.goal)
         if not self.refit and approach.recoupled(marginal.theta) and going:
@@ -154,14 +155,17 @@ class _Maximiser:
             found = check_boundaries(analysis, here, rng)
         else:
             found = Findings(analysis, approach.unbounded, unbounded=approach.unbounded)
+        other = None
+        # A poor start may also have led to where rounding stalls every step.
+        if (going or (allowed and stop is Stop.STALLED)) and approach.newton:
+            if not (found.infinite.any() or (going and found.higher)):
+                starts, approach.starts = approach.starts, None
+                other = starts and restarts.from_other_starts(*starts, found.analysis, here, rng)
         if going and approach.newton and not (found.higher or found.infinite.any()):
-            starts, approach.starts = approach.starts, None
-            other = starts and restarts.from_other_starts(*starts, found.analysis, here, rng)
             for restart in (restarts.mirrored, restarts.along_a_ridge, restarts.off_a_saddle):
                 other = other or restart(found.analysis, here, rng)
-            found = found._replace(higher=other)
-        if found.higher and approach.newton and approach.steps_left > 0 and going:
-            higher = approach.record(found.higher.marginal)
+        if other := other or (found.higher if going and approach.newton else None):
+            higher = approach.record(other.marginal)
             return (
                 approach.by_climbing(higher)
                 if isinstance(higher, Computed)
@@ -191,4 +195,5 @@ def maximise(approach: Approach, goal: Goal, refit: bool = False) -> Maximum:
             return found
         else:
             again = search._replace(rounds=search.rounds + _ROUNDS_A_RESTART, tolerable=0)
+            again = again._replace(setbacks=0) if stop is Stop.STALLED else again
             search = maximiser.examined(found, search.goal, again)
