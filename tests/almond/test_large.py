@@ -13,7 +13,8 @@ from numpyro_fourier.almond.marginal import binned, passes
 from numpyro_fourier.almond.marginal.collapsed import weights
 from numpyro_fourier.almond.model import programs, sparsity
 from numpyro_fourier.almond.optim import loop
-from numpyro_fourier.almond.results import effects
+from numpyro_fourier.almond.results import effects, values
+from numpyro_fourier.almond.results.sampling import Draw
 from problems import coupled, large, mixed
 from tests.almond.models import KEY, panel, panel_data
 
@@ -195,6 +196,17 @@ def test_predictions_come_in_portions(groups, monkeypatch):
     monkeypatch.setattr(memory, "_installed", lambda: found.nbytes / 1001 * 125.5)
     with pytest.raises(MemoryError, match="Lower num_samples to 100 at most"):
         predicted()
+
+
+def test_chains_that_are_apart_are_noticed_across_portions_of_one_draw(groups, monkeypatch):
+    monkeypatch.setattr(memory, "HELD", 1)
+    chains, rng = groups._chains, np.random.default_rng(0)
+    theta = np.tile(chains.theta, (count := len(chains.position), 1))
+    apart = 10.0 * np.arange(count)[:, None, None]
+    noise = rng.standard_normal((20, *chains.position.shape))
+    source = (Draw(theta, apart + x, np.ones(count)) for x in noise)
+    with backend.on_host(True), pytest.warns(nf.ConvergenceWarning, match="stuck apart"):
+        assert len(list(values.portions(chains, source, 20 * count, rng))) == 20
 
 
 @pytest.mark.parametrize("prob", [0.1, 0.95, 0.9999])

@@ -69,7 +69,7 @@ def approach(
     An earlier Gaussian, ``about``, may show that none is, and so save measuring a Hessian.
     """
     structure = joint.structure
-    if not (z.size and structure.smooth and has_matrix(structure)) or joint.sites.batching:
+    if not (z.size and structure.smooth and has_matrix(structure)):
         return z
     if about is not None:
         grad_z = joint.evaluate(theta, z[:_SEARCHES]).grad_z

@@ -224,7 +224,8 @@ class Approach:
         state = self.progress.state
         if message := start.too_dense(self.joint):
             raise ValueError(message)
-        if self.joint.programs.is_large and not state.step:  # which `fit` has put off until now
+        put_off = self.joint.programs.is_large and not self.joint.sites.batching  # by `fit`
+        if put_off and not state.step:
             z = positions.approach(self.joint, state.theta, state.position, self.rng)
             self.progress.record(replace(state, position=z))
         # A user's optimiser may only seem to have levelled off, because its steps are short.

@@ -215,12 +215,14 @@ def collect(
     rng: Rng,
     everything: bool = False,
     with_params: bool = False,
+    watch: Watch | None = None,
 ) -> tuple[dict[str, Params], np.ndarray, Mixing]:
     """ArviZ's groups, or the posterior alone, and the params, by chain and then draw.
 
     Without ``with_params`` the draws must be at the chains' own params, which are not returned.
+    A ``watch`` that is given has seen earlier draws of the same chains.
     """
-    joint, num_chains, watch = chains.joint, len(chains.position), Watch(chains, count)
+    joint, num_chains, watch = chains.joint, len(chains.position), watch or Watch(chains, count)
     programs, length = joint.programs, max(1, _AT_ONCE // (num_chains * joint.cost))
     groups: Params = {}
     predictive: Params = {}
@@ -263,14 +265,16 @@ def portions(
     """Rows of the params and the posterior's sites, ``count`` in all, a portion at a time."""
     width = len(chains.position)
     rows = width * max(1, memory.HELD // (width * chains.joint.size))
+    watch = Watch(chains, -(-count // width))  # a portion alone may be too short for R-hat
 
     def merged(x: np.ndarray) -> np.ndarray:
         return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[: count - first]
 
     for first in range(0, count, rows):
         each = -(-min(rows, count - first) // width)
-        groups, theta, mixing = collect(chains, source, each, rng, with_params=True)
-        warn(mixing.complaint)
+        groups, theta, mixing = collect(chains, source, each, rng, with_params=True, watch=watch)
+        if first + rows >= count:
+            warn(mixing.complaint)
         yield jax.tree.map(merged, (theta, groups["posterior"]))
 
 

@@ -165,7 +165,7 @@ def new_state(
 ) -> ALMONDState:
     """Start the chains, ``near`` a mode if asked. ``given`` has a guide's draws of the latents."""
     z = positions.start_chains(joint, theta, rng, num_chains if joint.sites.latents else 1, given)
-    if near and not given:
+    if near and not (given or joint.sites.batching):
         z = positions.approach(joint, theta, z, rng)
     return assemble(joint.programs, joint.structure, theta, z, rng, uses_newton)
 
