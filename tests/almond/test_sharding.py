@@ -23,8 +23,8 @@ from tests.almond.models import (
 pytestmark = pytest.mark.slow
 
 
-def run(script, argument_lists):
-    command = [sys.executable, "-m", f"tests.almond.{script}"]
+def run(task, argument_lists):
+    command = [sys.executable, "-m", "tests.almond.sharded_fit", task]
     options = {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen(command + arguments, **options) for arguments in argument_lists]
     try:
@@ -42,7 +42,7 @@ def pair():
 
 
 def reports(*argument_lists):
-    found = run("sharded_fit", argument_lists)
+    found = run("steps", argument_lists)
     for report in found:
         assert normal_means_exact(normal_means_data(400)).misses(report).max() < 0.1
         assert report["shard"] == [16, 100, 1]
@@ -69,7 +69,7 @@ def on_one_device():
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_whole_fit_stays_sharded(on_one_device, processes):
     expected, effects = on_one_device
-    for report in run("sharded_whole_fit", pair() if processes == 2 else [[]]):
+    for report in run("whole_fit", pair() if processes == 2 else [[]]):
         assert set(report["shares"]) == {0.25}  # of the data, the nodes and their weights
         np.testing.assert_allclose(report["numbers"], expected["numbers"], rtol=1e-5)
         np.testing.assert_allclose(report["effects"], effects, atol=1e-4)

@@ -26,7 +26,7 @@ _UNLUCKY = 3.0  # times its typical size that the noise along one direction may 
 # How many times more noise a unit's points may have on average: than when they were placed, and
 # than a step before. New points bring new noise, which would hide what a short step gains.
 _STALE, _OUTRUN = 1.3, 2.0
-_MOST_IDLE = 3
+_MOST_IDLE = 3  # renewals that change nothing beyond their noise, after which the points stay
 _LAST_TURN = 100  # a seed that no move uses
 _ALWAYS = 512  # points that a rule may have whatever it costs
 

@@ -23,11 +23,10 @@ from numpyro_fourier.almond.backend import (
 )
 from numpyro_fourier.almond.countdown import counted
 from numpyro_fourier.almond.joint import Joint, standard_normal
-from numpyro_fourier.almond.marginal.placement import Placement
+from numpyro_fourier.almond.marginal.placement import NO_WEIGHT, Placement
 from numpyro_fourier.almond.marginal.rules import Rule
 from numpyro_fourier.almond.model.compilation import to_model
 
-_NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
 _KEPT = 2**24  # densities that stay on the device, and spare the gradient a second evaluation
 
 
@@ -102,7 +101,7 @@ class Pass:
 
     def weighted_points(self, shares: np.ndarray) -> np.ndarray:
         z = self.placement.on_host().points(self.rule.nodes)
-        if (empty := abs(shares) < _NO_WEIGHT).any():
+        if (empty := abs(shares) < NO_WEIGHT).any():
             best = z[shares.argmax(0), np.arange(z.shape[1])]
             z = np.where(empty[..., None], best, z)
         return z
@@ -162,7 +161,7 @@ def _finished(sums: _Sums, placement: Placement, weights: Array) -> tuple:
 @jax.jit
 def _weighted(logs: Array, log_sums: Array, z: Array, best: Array) -> tuple[jax.Array, jax.Array]:
     shares = jnp.exp(logs - log_sums)
-    return jnp.where((shares < _NO_WEIGHT)[..., None], best, z), shares
+    return jnp.where((shares < NO_WEIGHT)[..., None], best, z), shares
 
 
 _points, _compiled_logs = jax.jit(Placement.points), jax.jit(_logs)

@@ -11,6 +11,9 @@ from numpyro_fourier.almond.mcmc.preconditioners import Blocks
 from numpyro_fourier.almond.model.compilation import to_model
 
 _AT_THE_MODE = 0.05  # a squared Newton step, in widths
+LOST = 3.0  # a mismatch past which the weights no longer say where a posterior is
+COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
+NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
 _STRETCH = 4.0  # the most by which one set of weights is believed to change a width
 
 
@@ -59,6 +62,11 @@ class Placement(NamedTuple):
         values, vectors = xp.linalg.eigh(covariance)
         roots = xp.sqrt(xp.clip(values, *limits))
         return Placement(self.own(mean), self.factor @ (vectors * roots[:, None]) @ vectors.mT)
+
+
+def mismatch_of(mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Of each unit's nodes' moments from a standard normal's, as twice a divergence (KL)."""
+    return (mean**2).sum(1) + ((covariance - np.eye(mean.shape[1])) ** 2).sum((1, 2)) / 2
 
 
 def at_modes(joint: Joint, theta: np.ndarray, z: np.ndarray) -> list[Placement]:

@@ -15,7 +15,13 @@ from numpyro_fourier.almond.marginal.computed import CHEAP, Computed, Sampler
 from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.jitter import Jitter
 from numpyro_fourier.almond.marginal.passes import Pass, Streamed
-from numpyro_fourier.almond.marginal.placement import Placement, at_modes
+from numpyro_fourier.almond.marginal.placement import (
+    COLLAPSED,
+    LOST,
+    Placement,
+    at_modes,
+    mismatch_of,
+)
 from numpyro_fourier.almond.marginal.protocol import (
     GOAL,
     IMPOSSIBLE,
@@ -33,8 +39,7 @@ _ALWAYS_IF_LARGE = 4096  # since no other method would reach that accuracy with 
 _MOST_POINTS = 2**26  # to hold on the host at once
 _FREE = 2**16  # numbers in a pass whose time is all overhead
 # Mismatches of the nodes' moments, as twice a Kullback-Leibler divergence, that call for a move.
-_LOOSE, _TIGHT, _LOST = 0.05, 0.005, 3.0
-_COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
+_LOOSE, _TIGHT = 0.05, 0.005
 _EACH = 1e-5  # nats of error for each unit of large data, which leave the information as it is
 _MANY, _WORST = 2**14, 10  # units, among which the worst may have so many times the mismatch
 _PATIENCE = 2  # moves, before the lost among so many are searched for
@@ -164,13 +169,12 @@ class Quadrature(Computed):
                 self.placement.factor, self.floor[..., None] * identity
             )
             covariance = covariance + added @ added.mT
-        mismatch = (mean**2).sum(1) + ((covariance - identity) ** 2).sum((1, 2)) / 2
-        return mean, covariance, mismatch
+        return mean, covariance, mismatch_of(mean, covariance)
 
     def _is_lost(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """The units whose weights no longer say where the posterior is."""
         least = covariance.diagonal(axis1=1, axis2=2).min(1)
-        return ~(((mean**2).sum(1) < _LOST) & (least > _COLLAPSED))
+        return ~(((mean**2).sum(1) < LOST) & (least > COLLAPSED))
 
     def _at_modes(self) -> Placement:
         return at_modes(self.joint, self.theta, self.local.mean[None])[0]

@@ -23,7 +23,7 @@ _SLIGHT = 1.0  # squared widths, summed over all latents: a shift that one sweep
 _LONGEST_THINNING, _WARM_UP_WORK = 16, 1e9  # at which chains that still disagree are given up
 _WELL_FITTED = 0.7  # an acceptance rate at which a large unit needs no new Hessian
 _APART = 30  # widths, more than heavy tails would explain
-_FALSE_ALARM = 1e-3
+_FALSE_ALARM = 1e-3  # the chance that independent draws pass the limit on R-hat, in any latent
 _YOUNG = 5  # visits, so few that a step size adapts quickly again
 
 

@@ -13,17 +13,21 @@ from numpyro_fourier.almond.backend import Array, fetched, finite, segment_sum
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import rules
 from numpyro_fourier.almond.marginal.jitter import Jitter
-from numpyro_fourier.almond.marginal.placement import Placement
+from numpyro_fourier.almond.marginal.placement import (
+    COLLAPSED,
+    LOST,
+    NO_WEIGHT,
+    Placement,
+    mismatch_of,
+)
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.programs import Programs
 from numpyro_fourier.almond.model.sites import Params
 
 # Mismatches of the nodes' moments, as twice a Kullback-Leibler divergence, that call for a move:
-# on average and at worst. Past the last, the weights no longer say where a posterior is.
-_TYPICAL, _WORST, _LOST = 0.02, 0.5, 3.0
-_COLLAPSED = 0.05  # a variance among the nodes, which shows that one of them has all the weight
+# on average and at worst.
+_TYPICAL, _WORST = 0.02, 0.5
 _MOVES = 30
-_NO_WEIGHT = 1e-30  # below which a node is left out, since its gradient may overflow
 
 
 @jax.tree_util.register_dataclass
@@ -131,7 +135,7 @@ class Inner:
     def gradients(self) -> tuple[np.ndarray, np.ndarray]:
         """In the params and in the outer latents."""
         shares, z = self._summed[1], self.placement.points(self.rule.nodes)
-        if (empty := shares < _NO_WEIGHT).any():
+        if (empty := shares < NO_WEIGHT).any():
             z = np.where(empty[..., None], self._best(), z)
         score, slopes = self._at_each(_gradients, z, np.c_[shares, np.eye(len(z), 1)])
         return score.sum(0), slopes.sum(0)
@@ -156,7 +160,7 @@ class Inner:
         values, vectors = np.linalg.eigh(
             finite(weights.sum(0)[:, None, None] * np.eye(x.shape[1]) - second)
         )
-        inverse = vectors / np.maximum(abs(values), _COLLAPSED)[:, None] @ vectors.mT
+        inverse = vectors / np.maximum(abs(values), COLLAPSED)[:, None] @ vectors.mT
         found = self.placement.moved((inverse @ slope[..., None])[..., 0], inverse)
         shrunk = Placement(self._best(), self.placement.factor / 4)
         return found.where(np.isfinite(slope).all(1), shrunk)
@@ -166,18 +170,18 @@ class Inner:
         best, top = self.placement.mean, np.full(len(self.slots.inner), -np.inf)
         for _ in range(_MOVES):
             mean, second = self._moments(self._summed[1])
-            covariance, identity = second - mean[:, None] * mean[..., None], np.eye(mean.shape[1])
-            mismatch = (mean**2).sum(1) + ((covariance - identity) ** 2).sum((1, 2)) / 2
+            covariance = second - mean[:, None] * mean[..., None]
+            mismatch = mismatch_of(mean, covariance)
             if mismatch.mean() < _TYPICAL and mismatch.max() < _WORST:
                 break
             peak, least = self._logs[0].max(0), covariance.diagonal(axis1=1, axis2=2).min(1)
             if not np.isfinite(top := np.maximum(top, peak)).all():
                 break
             placement = self.placement.moved(finite(mean), finite(covariance))
-            if (lost := ~((mismatch < _LOST) & (least > _COLLAPSED))).any():
+            if (lost := ~((mismatch < LOST) & (least > COLLAPSED))).any():
                 best = np.where((peak == top)[:, None], self._best(), best)
                 back = self.placement._replace(mean=(self.placement.mean + best) / 2)
-                overshot = peak < top - _LOST
+                overshot = peak < top - LOST
                 placement = back.where(overshot, self._by_parabolas()).where(lost, placement)
             self = replace(self, placement=placement)
         return self

@@ -39,7 +39,7 @@ from numpyro_fourier.almond.mcmc.preconditioners import has_matrix
 
 _MOST_DIM = 2  # of a level, for a product rule
 _FIRST_LEVEL = 1
-_NUDGE = 1e-3
+_NUDGE = 1e-3  # of the latents, far enough from zero for differences in float32
 # In standard errors: the most that a finer rule may move the estimates, if there is one and if not,
 _SHIFT, _LAST_SHIFT = 0.03, 0.1
 # the noise in the correction that is aimed for, and that which is borne,
