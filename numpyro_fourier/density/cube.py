@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from scipy import stats
 
-from numpyro_fourier.density import polynomial, roots, series
+from numpyro_fourier.density import polynomial, roots, series, standardized
 
 
 class Frequencies:
@@ -120,8 +121,8 @@ def _amplitude_jvp(frequencies: Frequencies, primals: Any, tangents: Any) -> tup
     return value, tangent
 
 
-def log_density(coefs: Array, frequencies: Frequencies, centred: Array) -> Array:
-    # A vector and its negative share one cosine and one sine.
+def _weights(coefs: Array, frequencies: Frequencies) -> tuple[Frequencies, Array]:
+    """What ``_amplitude`` takes. A vector and its negative share one cosine and one sine."""
     rows = frequencies.rows
     signs = np.sign(rows[np.arange(len(rows)), (rows != 0).argmax(1)])
     distinct, index = np.unique(rows * signs[:, None], axis=0, return_inverse=True)
@@ -129,8 +130,19 @@ def log_density(coefs: Array, frequencies: Frequencies, centred: Array) -> Array
     odd = unit[..., ::-1] * (signs[:, None] * np.array([-1, 1])).astype(unit.dtype)
     zero = jnp.zeros((*unit.shape[:-2], 2 * len(distinct), 2), unit.dtype)
     places = np.r_[index.ravel(), index.ravel() + len(distinct)]
-    weights = zero.at[..., places, :].add(jnp.concatenate([unit, odd], -2)).mT
-    return series.log_modulus(*_amplitude(Frequencies(distinct), weights, centred))
+    return Frequencies(distinct), zero.at[..., places, :].add(jnp.concatenate([unit, odd], -2)).mT
+
+
+def log_density(coefs: Array, frequencies: Frequencies, centred: Array) -> Array:
+    return series.log_modulus(*_amplitude(*_weights(coefs, frequencies), centred))
+
+
+def density_at(coefs: Array, frequencies: Frequencies, centred: np.ndarray) -> Array:
+    """Along a last axis, at fixed rows, whose waves are then constants."""
+    distinct, weights = _weights(coefs, frequencies)
+    angles = 2 * math.pi * distinct.rows @ centred.T
+    waves = np.concatenate([np.cos(angles), -np.sin(angles)]).astype(weights.dtype)
+    return (jnp.matmul(weights, waves, precision="highest") ** 2).sum(-2)
 
 
 def _squares(rows: np.ndarray, axis: int) -> np.ndarray:
@@ -249,3 +261,11 @@ def moments(coefs: Array, frequencies: Frequencies, waves: Any) -> tuple[Array, 
         np.eye(dim, dtype=bool), (squares + second[..., 0].real)[..., None], above + above.mT
     )
     return mean, matrix - mean[..., None] * mean[..., None, :]
+
+
+def normal_moments(coefs: Array, frequencies: Frequencies) -> tuple[Array, Array]:
+    """As ``moments``, on a standard normal."""
+    reach, dtype = frequencies.reach, np.result_type(coefs.dtype, np.complex64)
+    waves = standardized.wave_moments(stats.norm(), reach) * (-1.0) ** np.arange(reach + 1)
+    each = np.broadcast_to(waves, (frequencies.rows.shape[1], *waves.shape))
+    return moments(coefs, frequencies, each.astype(dtype))

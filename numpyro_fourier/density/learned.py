@@ -1,6 +1,7 @@
 """A learned prior that declares all of its own params."""
 
 import math
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +20,7 @@ from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.multivariate import with_moments
 from numpyro_fourier.density.spline import CENTRES, SplineTransform
 from numpyro_fourier.density.supports import is_decreasing
+from numpyro_fourier.density.warped import NUM_RADIAL, WarpedNormal
 
 _NUM_FREQS = 12  # more than noisy data resolve, so that the smoothness sets the detail
 # The normal score at which the warp's slope starts to level off, so that all moments are finite.
@@ -27,6 +29,8 @@ _LEVELS_OFF = 4.0
 _LEAST_SLOPE = 0.05
 # Much past a uniform, the base would grow a spike at each end. Modes are the series' work.
 _MOST_BEND = 1.2
+# Past this a vector's base is a thinner crescent than noisy data could show, or a rule follow.
+_MOST_SKEW = 5.0
 # Normal scores for a trapezoidal rule, with several to the shortest wave of the series.
 _SCORES = np.linspace(-9.0, 9.0, 257)
 # For each length of a vector, the highest frequency along an axis, and in a pair of axes. The pairs
@@ -110,7 +114,12 @@ def _vector(name: str, prefix: str, dim: int, standardize: bool) -> dist.Distrib
     # Frequencies multiply with their length here, so the penalty must grow faster than on a line.
     cubes = np.linalg.norm(frequencies, axis=1, keepdims=True) ** 3
     declare_penalty(name, jnp.sum(cubes * coefs**2), "auto", True)
-    return with_moments(coefs, frequencies, mean, root)
+    sizes = np.r_[np.ones(dim), 1 + np.arange(NUM_RADIAL)]
+    shape = global_sites.global_param(f"{name}_base_coefs", jnp.zeros(len(sizes)), nuisance=True)
+    declare_penalty(f"{name}_base", jnp.sum((sizes * shape) ** 2), "auto", True, base_of=name)
+    bend = shape[:dim] / jnp.sqrt(1 + jnp.sum((shape[:dim] / _MOST_SKEW) ** 2))
+    base = partial(WarpedNormal, skew=bend, radial=shape[dim:])
+    return with_moments(coefs, frequencies, mean, root, base)
 
 
 def _scalar(
@@ -148,8 +157,8 @@ def learned_prior(
     ``f"{name}_mean"`` and ``f"{name}_sd"`` are the whole distribution's. The nuisance parameters
     ``f"{name}_coefs"`` and ``f"{name}_base_coefs"`` hold its shape.
 
-    For a vector it is a :class:`MultivariateFourierBasis` on a multivariate normal. Its mean and sd
-    are then vectors, and ``f"{name}_corr"`` is its correlation matrix.
+    For a vector it is a :class:`MultivariateFourierBasis` on a warped multivariate normal. Its
+    mean and sd are then vectors, and ``f"{name}_corr"`` is its correlation matrix.
 
     Args:
         name: The prefix of the sites' names.

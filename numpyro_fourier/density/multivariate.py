@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_fourier.density import batching, cube, inputs, roots, vector_bases
+from numpyro_fourier.density import batching, cube, inputs, roots, vector_bases, warped
 from numpyro_fourier.density.series import MAX_NUM_FREQS
 
 
@@ -62,17 +62,21 @@ def _draw(density: "MultivariateFourierBasis", uniform: Array) -> Array:
     return vector_bases.quantile(density.base_dist, tail, upper)
 
 
+def _normal_moments(coefs: Array, frequencies: cube.Frequencies, base: Any) -> tuple[Array, Array]:
+    if isinstance(base, warped.WarpedNormal):
+        return warped.moments(base, coefs, frequencies)
+    (mean, covariance), root = cube.normal_moments(coefs, frequencies), base.scale_tril
+    covariance = jnp.einsum("...ij,...jk,...lk", root, covariance, root, precision="highest")
+    return base.loc + (root * mean[..., None, :]).sum(-1), covariance
+
+
 @jax.jit
 def _moments(density: "MultivariateFourierBasis") -> tuple[Array, Array]:
     """With any angle taken as a number on a line."""
     base, frequencies, zero = density.base_dist, density._frequencies, density._aligned(0.0)
     coefs = density.coefs.astype(zero.dtype)
-    if isinstance(base, dist.MultivariateNormal):
-        waves = vector_bases.normal_waves(zero.shape[-1], frequencies.reach, zero.dtype)
-        mean, covariance = cube.moments(coefs, frequencies, waves)
-        root = base.scale_tril
-        mean = base.loc + (root * mean[..., None, :]).sum(-1)
-        covariance = jnp.einsum("...ij,...jk,...lk", root, covariance, root, precision="highest")
+    if vector_bases.is_normal(base):
+        mean, covariance = _normal_moments(coefs, frequencies, base)
     else:
         centre, own = vector_bases.independent_waves(base, frequencies.reach, zero)
         mean, covariance = cube.moments(coefs, frequencies, own)
@@ -218,16 +222,22 @@ class MultivariateFourierBasis(batching.Stackable):
         return jnp.broadcast_to(jnp.asarray(value, self._dtype(value)), shape)
 
 
+def _plain_normal(loc: Any, scale_tril: Any) -> dist.MultivariateNormal:
+    return dist.MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
+
+
 def with_moments(
-    coefs: Array, frequencies: np.ndarray, mean: Any, scale_tril: Any
+    coefs: Array, frequencies: np.ndarray, mean: Any, scale_tril: Any, normal: Any = _plain_normal
 ) -> MultivariateFourierBasis:
-    """One series, on the multivariate normal that gives it this mean and root of its covariance."""
-    rows, dtype = cube.Frequencies(frequencies), jnp.result_type(coefs, float)
-    waves = vector_bases.normal_waves(frequencies.shape[1], rows.reach, dtype)
-    own_mean, covariance = cube.moments(coefs, rows, waves)
+    """One series, on the base that gives it this mean and root of its covariance.
+
+    ``normal`` makes that base from a location and a root.
+    """
+    dim, dtype = frequencies.shape[1], jnp.result_type(coefs, float)
+    standard = normal(np.zeros(dim, dtype), np.eye(dim, dtype=dtype))
+    own_mean, covariance = _normal_moments(coefs, cube.Frequencies(frequencies), standard)
     own_root = jnp.linalg.cholesky(covariance)
     root = jax.lax.linalg.triangular_solve(own_root, jnp.asarray(scale_tril, dtype), lower=True)
-    base = dist.MultivariateNormal(
-        mean - (root * own_mean).sum(-1), scale_tril=root, validate_args=False
+    return MultivariateFourierBasis(
+        coefs, frequencies, normal(mean - (root * own_mean).sum(-1), root)
     )
-    return MultivariateFourierBasis(coefs, frequencies, base)

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import erf
 from numpyro.distributions import constraints
-from scipy import stats
 
-from numpyro_fourier.density import bases, batching, inputs, special, standardized, supports
+from numpyro_fourier.density import bases, batching, inputs, special, supports
 from numpyro_fourier.density.distribution import FourierBasis
+from numpyro_fourier.density.warped import WarpedNormal, whitened
 
 _KINDS = (
     "Use a MultivariateNormal, scalar bases under .to_event(1), or a list of scalar bases with one "
@@ -28,6 +27,10 @@ _KINDS = (
 
 def is_vector(base: Any) -> bool:
     return isinstance(base, list | tuple) or bool(getattr(base, "event_shape", ()))
+
+
+def is_normal(base: Any) -> bool:
+    return isinstance(base, dist.MultivariateNormal | WarpedNormal)
 
 
 def _unexpanded(base: Any) -> Any:
@@ -57,9 +60,7 @@ def shapes(base: Any) -> tuple[tuple[int, ...], int]:
     if not isinstance(base, dist.Distribution):
         raise TypeError(f"`base_dist` is {base!r}, not a NumPyro distribution. {_KINDS}")
     plain = _unexpanded(base)
-    if len(base.event_shape) != 1 or not isinstance(
-        plain, dist.MultivariateNormal | dist.Independent
-    ):
+    if len(base.event_shape) != 1 or not (is_normal(plain) or isinstance(plain, dist.Independent)):
         raise ValueError(
             f"`base_dist` is a {type(plain).__name__} with event shape {base.event_shape}. {_KINDS}"
         )
@@ -72,7 +73,7 @@ def padded(base: Any, rank: int) -> Any:
     """As ``batching.pad``, and without any expansion."""
     if isinstance(base, list | tuple):
         return tuple(batching.pad(_unexpanded(margin), rank) for margin in base)
-    if isinstance(base := _unexpanded(base), dist.MultivariateNormal):
+    if is_normal(base := _unexpanded(base)):
         return batching.pad(base, rank)
     margins = batching.pad(_unexpanded(base.base_dist), rank + 1)
     return dist.Independent(margins.expand(margins.batch_shape[:-1] + base.event_shape), 1)
@@ -99,7 +100,7 @@ def circles(base: Any) -> np.ndarray:
 
 
 def support(base: Any) -> constraints.Constraint:
-    if isinstance(base, dist.MultivariateNormal):
+    if is_normal(base):
         return constraints.real_vector
     margins = base if isinstance(base, tuple) else [_unexpanded(base.base_dist)]
     own = [x.support if _is_circle(x) else supports.support_of(x) for x in margins]
@@ -118,15 +119,14 @@ def wrap(base: Any, value: Array) -> Array:
 
 def locate(base: Any, value: Array) -> tuple[Array, Array]:
     """Each coordinate's cdf less one half, after any whitening, and the log density."""
-    if not isinstance(base, dist.MultivariateNormal):
+    if not is_normal(base):
         found = _each(base, lambda x, y: bases.locate(_on_line(x), y), wrap(base, value))
         return jnp.where(found.upper, found.inner, -found.inner), found.log_density.sum(-1)
-    root, finite = base.scale_tril.astype(value.dtype), jnp.isfinite(value).all(-1)
-    identity = jnp.broadcast_to(jnp.eye(value.shape[-1], dtype=value.dtype), root.shape)
-    offset = jnp.where(finite[..., None], value - base.loc, 0)
-    z = (solve_triangular(root, identity, lower=True) * offset[..., None, :]).sum(-1)
-    logs = -z * z / 2 - jnp.log(math.sqrt(2 * math.pi) * jnp.diagonal(root, 0, -2, -1))
-    return erf(z / math.sqrt(2)) / 2, jnp.where(finite, logs.sum(-1), -jnp.inf)
+    finite = jnp.isfinite(value).all(-1)
+    value = jnp.where(finite[..., None], value, base.loc)
+    z, log_det = base.to_normal(value) if isinstance(base, WarpedNormal) else whitened(base, value)
+    logs = log_det - (z * z + math.log(2 * math.pi)).sum(-1) / 2
+    return erf(z / math.sqrt(2)) / 2, jnp.where(finite, logs, -jnp.inf)
 
 
 def _quantile(margin: Any, tail: Array, upper: Array) -> Array:
@@ -136,16 +136,12 @@ def _quantile(margin: Any, tail: Array, upper: Array) -> Array:
 
 def quantile(base: Any, tail: Array, upper: Array) -> Array:
     """The value whose coordinates, after any whitening, have these probabilities beyond them."""
-    if not isinstance(base, dist.MultivariateNormal):
+    if not is_normal(base):
         return _each(base, _quantile, tail, upper)
     z = _quantile(dist.Normal(), tail, upper)
+    if isinstance(base, WarpedNormal):
+        return base.from_normal(z)
     return base.loc + (base.scale_tril * z[..., None, :]).sum(-1)
-
-
-def normal_waves(dim: int, reach: int, dtype: Any) -> np.ndarray:
-    """What ``cube.moments`` needs for a standard normal."""
-    waves = standardized.wave_moments(stats.norm(), reach) * (-1.0) ** np.arange(reach + 1)
-    return np.broadcast_to(waves, (dim, *waves.shape)).astype(np.result_type(dtype, np.complex64))
 
 
 def independent_waves(base: Any, reach: int, like: Array) -> tuple[Array, Array]:

@@ -26,6 +26,7 @@ from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 
 CHEAP = 2e6  # numbers in a pass that takes a few hundredths of a second
 _CHEAP_CHAINS = 2e5  # numbers in all the chains, up to which R-hat is worth its sweeps
+_ENOUGH_DRAWS = 1000  # over all units, to give the params their scales
 _SWEEPS = 3  # which tune chains that start in the posterior
 
 # From rows of steps in the params to one independent draw of the latents at each.
@@ -104,6 +105,10 @@ class Computed(Marginal):
         """At the same params, adapted to them in any way that ``at`` has put off."""
         return self
 
+    def is_redrawn(self, before: "Computed") -> bool:
+        """Whether its random points are new since ``before``, and so its noise too."""
+        return False
+
     def of(self, joint: Joint) -> Self:
         return replace(self, joint=joint)
 
@@ -118,7 +123,10 @@ class Computed(Marginal):
         return self.joint.weights(self.theta, self.position)
 
     def complete(self, directions: Directions) -> Complete:
-        chains = Chains(self.joint, self.theta, self.position, self.tuning)
+        joint, z = self.joint, self.position
+        if joint.sites.has_series and joint.packing.dim > 1:  # where each draw is costly
+            z = z[: -(-_ENOUGH_DRAWS // z.shape[1])]
+        chains = Chains(joint, self.theta, z, self.tuning)
         noiseless = self.integration == "exact" and is_double()
         return complete_information(chains, directions.basis, directions.all_bounded, noiseless)
 

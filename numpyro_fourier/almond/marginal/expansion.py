@@ -6,15 +6,19 @@ from functools import cached_property
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon, finite
+from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.protocol import Directions
-from numpyro_fourier.almond.marginal.quadrature import Quadrature
+
+MOST_RENEWALS = 6
+# Nats in the terms of second order: for a step to trust, and for standard errors.
+TRUSTED, SETTLED = 2.0, 0.005
 
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
     """What the ``direct`` params add, from their values in the ``source``."""
 
-    source: Quadrature
+    source: Computed
     direct: np.ndarray  # a mask of the params that act otherwise than through the prior
 
     def held(self, theta: np.ndarray) -> np.ndarray:

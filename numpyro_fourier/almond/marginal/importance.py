@@ -11,6 +11,7 @@ import numpy as np
 from numpyro_fourier.almond.backend import namespace
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import rules
+from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.differences import Resolutions
 from numpyro_fourier.almond.marginal.placement import Placement, turned
 from numpyro_fourier.almond.marginal.protocol import Integration
@@ -29,6 +30,16 @@ _STALE, _OUTRUN = 1.3, 2.0
 _MOST_IDLE = 3  # renewals that change nothing beyond their noise, after which the points stay
 _LAST_TURN = 100  # a seed that no move uses
 _ALWAYS = 512  # points that a rule may have whatever it costs
+
+
+def has_enough_draws(effective: np.ndarray, dim: int) -> bool:
+    """Under a series, where chains would be noisier still."""
+    return bool((effective > _TOO_FEW * dim).mean() > 1 - _FEW)
+
+
+def share_of_noise(count: int) -> float:
+    """Noise has no direction of its own, so each of many estimates gets a small part of it."""
+    return min(1.0, _UNLUCKY / max(count, 1) ** 0.5)
 
 
 class Renewal(NamedTuple):
@@ -94,6 +105,11 @@ class Importance(Quadrature):
     def _noise(self) -> float:
         return float((1 / self._effective).mean())
 
+    @property
+    def scatter(self) -> float:
+        """The objective's Monte Carlo error, were the points independent."""
+        return float((1 / self._effective).sum()) ** 0.5
+
     def placed(self, *args: float) -> Self:
         """And then all are turned, since a unit's points have also had a say in their staying."""
         nuisances = self.theta[self.joint.programs.space.marks(lambda site: site.nuisance)]
@@ -101,8 +117,8 @@ class Importance(Quadrature):
             self = replace(self, placement=self._at_modes())  # better than so few points' moments
         if (found := Quadrature.placed(self, *args)) is not self:
             found = replace(found, placement=turned(found.placement, _LAST_TURN))
-        error, before = float((1 / found._effective).sum()) ** 0.5, self.renewal
-        level = before and not abs(found.objective - before.objective) > 2 * error
+        before = self.renewal
+        level = before and not abs(found.objective - before.objective) > 2 * found.scatter
         idle = before.idle + 1 if before and level else 0
         return found._with(Renewal(found._noise, found.objective, idle))
 
@@ -128,6 +144,9 @@ class Importance(Quadrature):
         stale = not self.renewal or self._noise > _STALE * self.renewal.noise
         return self.placed() if stale and not self._is_settled else self
 
+    def is_redrawn(self, before: Computed) -> bool:
+        return not (isinstance(before, Importance) and before.placement is self.placement)
+
     def of(self, joint: Joint) -> Self:
         return Quadrature.of(replace(self, renewal=None), joint)
 
@@ -149,15 +168,14 @@ class Importance(Quadrature):
         return None
 
     def _shift(self, change: np.ndarray) -> float:
-        """Noise has no direction of its own, so each of many estimates gets a small part of it."""
-        return super()._shift(change) * min(1.0, _UNLUCKY / len(change) ** 0.5)
+        return super()._shift(change) * share_of_noise(len(change))
 
     def checked(self, axes: np.ndarray) -> Self | None:
         least = max(_TOO_FEW * self.dim, _EFFICIENCY * self.size(self.level + 1))
         found, last = super().checked(axes), not self.affords(self.level + 2)
         if last and self.joint.sites.has_series and self.error() < np.inf:
-            # Chains are noisier still in a series' coefficients, and the verdict sees these errors.
-            return self if (self.finer._effective > _TOO_FEW * self.dim).mean() > 1 - _FEW else None
+            # The verdict sees these errors.
+            return self if has_enough_draws(self.finer._effective, self.dim) else None
         if found is self and not self.finer._effective.min() > least:
             return None if last else self.finer
         return found

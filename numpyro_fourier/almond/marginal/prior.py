@@ -1,7 +1,7 @@
 """A prior that all units share, apart from the rest of the model, and which params act by it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from numpyro.distributions import biject_to
 
 from numpyro_fourier.almond.backend import Array, epsilon
 from numpyro_fourier.almond.joint import Joint
+from numpyro_fourier.almond.marginal.placement import NO_WEIGHT
 from numpyro_fourier.almond.model.compilation import to_model
 from numpyro_fourier.almond.model.distributions import distribution
 from numpyro_fourier.almond.model.programs import Programs
@@ -20,6 +21,38 @@ _NEARBY = 1.0  # nats of change in a unit's prior, within which the nodes still 
 _ROUNDING = 100  # times epsilon
 # A unit's nodes in a row, the rows that stay in cache together, and the rows in a call.
 _ROW, _CACHED, _AT_ONCE = 128, 8, 256
+
+
+class Places(NamedTuple):
+    """Points dealt out to the units, so that the model's own programs give the prior there."""
+
+    rows: np.ndarray  # (rows, units, dim): the points when flattened, and then copies of the last
+    others: np.ndarray  # the log density there, less the prior
+    size: int
+
+    @staticmethod
+    def rows_of(points: np.ndarray, units: int) -> np.ndarray:
+        padded = np.pad(points, ((0, -len(points) % units), (0, 0)), "edge")
+        return padded.reshape(-1, units, points.shape[1])
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        return np.pad(values, (0, self.others.size - self.size)).reshape(self.others.shape)
+
+    def logs(
+        self, joint: Joint, theta: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """The prior's log density, and the terms in no unit."""
+        units, rest = joint.programs.at_nodes(joint.packing, theta, self.rows)
+        return (units / weights - self.others).ravel()[: self.size], float(rest[0])
+
+    def score(
+        self, joint: Joint, theta: np.ndarray, masses: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Of both, with a mass on each point. It holds for the params that leave the others."""
+        masses = self.spread(masses)
+        heaviest = self.rows[np.unravel_index(masses.argmax(), masses.shape)]
+        z = np.where(abs(masses[..., None]) > NO_WEIGHT, self.rows, heaviest)
+        return joint.programs.weighted_score(joint.packing, theta, z, masses / weights)
 
 
 def prior_at(programs: Programs, theta: Any) -> Any:

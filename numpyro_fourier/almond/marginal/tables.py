@@ -18,7 +18,7 @@ from numpyro_fourier.almond.backend import finite, is_double
 from numpyro_fourier.almond.marginal import prior
 from numpyro_fourier.almond.marginal.computed import Computed, Sampler
 from numpyro_fourier.almond.marginal.differences import Resolutions
-from numpyro_fourier.almond.marginal.expansion import Expansion
+from numpyro_fourier.almond.marginal.expansion import MOST_RENEWALS, SETTLED, TRUSTED, Expansion
 from numpyro_fourier.almond.marginal.places import Grid
 from numpyro_fourier.almond.marginal.protocol import Directions
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
@@ -30,15 +30,11 @@ _NEGLIGIBLE = 1e-10  # a node's share of its unit's posterior
 _MISMATCH = 0.01  # the mean relative error of interpolated changes, past which priors differ
 _EXCESS = 0.5  # nats that the units may gain from a prior whose mass seems to be over 1
 _MOST_ENTRIES = 2**26
-_MOST_RENEWALS = 6
-# Nats in an expansion's terms of second order: for a step to trust, and for standard errors.
-_TRUSTED, _SETTLED = 2.0, 0.005
 
 
 class Table(NamedTuple):
-    places: np.ndarray  # (rows, units, dim): a grid when flattened, and then copies of a place
+    places: prior.Places  # a grid
     widths: np.ndarray  # of the trapezoidal rule on those
-    others: np.ndarray  # the log density there, less the prior
     matrix: sparse.csr_array  # from the prior at the places to each unit's integral
     offsets: np.ndarray  # the logarithms of what the matrix's rows were divided by
     position: np.ndarray
@@ -56,11 +52,9 @@ class Tabulated(Quadrature):
     @cached_property
     def _prior(self) -> tuple[np.ndarray, float]:
         """The density at the places, and the terms in no unit."""
-        table, programs = self.table, self.joint.programs
-        theta = table.expansion.held(self.theta)
-        units, rest = programs.at_nodes(self.joint.packing, theta, table.places)
-        density = finite(np.exp(units / self.weights - table.others)).ravel()
-        return density[: len(table.widths)], float(rest[0])
+        theta = self.table.expansion.held(self.theta)
+        logs, rest = self.table.places.logs(self.joint, theta, self.weights)
+        return finite(np.exp(logs)), rest
 
     @cached_property
     def integrals(self) -> np.ndarray:
@@ -79,17 +73,13 @@ class Tabulated(Quadrature):
     def gradient(self) -> np.ndarray:
         table, density = self.table, self._prior[0]
         masses = density * (table.matrix.T @ (self.weights / (table.matrix @ density)))
-        shape = table.places.shape[:2]
-        masses = np.pad(masses, (0, math.prod(shape) - len(masses))).reshape(shape)
-        heaviest = table.places[np.unravel_index(masses.argmax(), shape)]
-        z = np.where(masses[..., None] != 0, table.places, heaviest)
-        joint, theta = self.joint, table.expansion.held(self.theta)
-        found = joint.programs.weighted_score(joint.packing, theta, z, masses / self.weights)
+        theta = table.expansion.held(self.theta)
+        found = table.places.score(self.joint, theta, masses, self.weights)
         return table.expansion.gradient(self.theta, found)
 
     @property
     def cost(self) -> float:
-        return len(self.table.places) * self.joint.cost
+        return len(self.table.places.rows) * self.joint.cost
 
     @property
     def position(self) -> np.ndarray:
@@ -105,7 +95,7 @@ class Tabulated(Quadrature):
         return self._plain.sampler(directions)
 
     def at(self, theta: np.ndarray, rng: Rng) -> Quadrature:  # type: ignore[override]
-        if self.table.expansion.size(theta) < _TRUSTED:
+        if self.table.expansion.size(theta) < TRUSTED:
             return self.nearby(theta)
         found = self._plain.at(theta, rng)
         return tabulated(found, self.table.free) if found.objective > -math.inf else found
@@ -126,7 +116,7 @@ class Tabulated(Quadrature):
         return Resolutions([self], self.finer, None)
 
     def checked(self, axes: np.ndarray) -> Quadrature | None:  # type: ignore[override]
-        if self.table.expansion.size(self.theta) > _SETTLED:
+        if self.table.expansion.size(self.theta) > SETTLED:
             return self._renewed()
         if (found := super().checked(axes)) is self:
             return self
@@ -137,7 +127,7 @@ class Tabulated(Quadrature):
     def _renewed(self) -> Quadrature:
         """A table is exact where it is made."""
         plain, count = self._plain.placed(), self.table.renewals + 1
-        return plain if count > _MOST_RENEWALS else tabulated(plain, self.table.free, count)
+        return plain if count > MOST_RENEWALS else tabulated(plain, self.table.free, count)
 
 
 def tabulated(marginal: Quadrature, free: np.ndarray, renewals: int = 0) -> Quadrature:
@@ -156,7 +146,7 @@ def tabulated(marginal: Quadrature, free: np.ndarray, renewals: int = 0) -> Quad
     # On a line, places beyond the least number are free until they fill a row of the units.
     count = units * -(-_PLACES[dim] // units) if dim == 1 else _PLACES[dim]
     grid = Grid.over(marginal.position.reshape(-1, dim), nodes[likely], count, 0.1, 1 / dim)
-    places = np.pad(grid.places, ((0, -grid.size % units), (0, 0)), "edge").reshape(-1, units, dim)
+    places = prior.Places.rows_of(grid.places, units)
     there = joint.evaluate(theta, places, prior=True)
     logs = there.prior.ravel()[: grid.size]
     # Taking the prior out as it will be put back leaves the integrals here exactly as they are.
@@ -165,9 +155,8 @@ def tabulated(marginal: Quadrature, free: np.ndarray, renewals: int = 0) -> Quad
     density, likelihood = np.maximum(grid.read(np.exp(logs), nodes[likely]), floor / 2), 0 * shares
     likelihood[likely] = np.where(density > 0, shares[likely] / density, 0)
     table = Table(
-        places,
+        prior.Places(places, there.units - there.prior, grid.size),
         grid.volumes(grid.places),
-        there.units - there.prior,
         grid.sums(nodes, likelihood),
         marginal.integrals,
         marginal.position,
@@ -178,6 +167,7 @@ def tabulated(marginal: Quadrature, free: np.ndarray, renewals: int = 0) -> Quad
     found = Tabulated(joint, theta, marginal.placement, marginal.level, marginal.floor, table=table)
     # The table must give the change that the model itself gives at one chain.
     after, before = (grid.read(x, z[0]) for x in (found.nearby(other)._prior[0], np.exp(logs)))
-    shared = abs(np.log(after / before) - actual).mean() <= _MISMATCH * abs(actual).mean()
-    usable = np.isfinite(table.others).all() and found.objective > -math.inf
+    # Far out in a tail, a cubic may dip below zero.
+    shared = np.nanmean(abs(np.log(after / before) - actual)) <= _MISMATCH * abs(actual).mean()
+    usable = np.isfinite(table.places.others).all() and found.objective > -math.inf
     return found if shared and usable else marginal

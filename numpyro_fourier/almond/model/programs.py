@@ -402,9 +402,14 @@ def _by_unit(packing: Packing, terms: Params) -> tuple[Array, Array]:
     return units, sum((x.reshape(len(x), -1).sum(1) for x in rest.values()), xp.zeros(len(units)))
 
 
-def _at_node(programs: Programs, packing: Packing, theta: Array, z: Array) -> tuple[Any, Any]:
+def at_node(
+    programs: Programs, packing: Packing, theta: Array, z: Array, priors: bool = True
+) -> tuple[Any, Any]:
+    """Under a trace: each unit's terms, with or without the latents' own, and those in no unit."""
     latents = {name: x[0] for name, x in packing.unpack(z[None]).items()}
     terms = programs.terms(programs.space.unravel(theta), latents)[0]
+    if not priors:
+        terms = terms | {name: jnp.zeros_like(terms[name]) for name in latents}
     units, rest = _by_unit(packing, {name: x[None] for name, x in terms.items()})
     return units[0], rest[0]
 
@@ -441,5 +446,5 @@ def _evaluations(programs: Programs, index: Array, theta: Array, z: Params) -> V
 
 
 _curvatures, _redraws, _tangents = _by_row(_curvature), _by_row(_redraw), _by_row(_tangent)
-_products, _at_nodes = _by_row(_product, shared=2), _by_row(_at_node, shared=2)
+_products, _at_nodes = _by_row(_product, shared=2), _by_row(at_node, shared=2)
 _HOT = (_evaluations, _products, _tangents, _at_nodes, _weighted_scores)

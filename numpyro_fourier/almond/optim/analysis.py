@@ -218,9 +218,14 @@ def _solve(information: Information, directions: Directions, floor: float = 0.0)
     return solve(*information[:3], directions.bounded, floor, computed)
 
 
-def by_score_squares(marginal: Computed, directions: Directions) -> Analysis:
-    """With BHHH for the information: far cheaper, and definite however the smoothness changes."""
-    basis, scale = directions.basis, marginal.complete(directions).scale
+def by_score_squares(
+    marginal: Computed, directions: Directions, scale: np.ndarray | None = None
+) -> Analysis:
+    """With BHHH for the information: far cheaper, and definite however the smoothness changes.
+
+    The coordinates' ``scale`` is measured, unless one from nearby is given.
+    """
+    basis, scale = directions.basis, marginal.complete(directions).scale if scale is None else scale
     penalties, found = penalties_of(marginal, basis), (marginal.gradient @ basis)[None]
     squares = with_score_squares(Information(found, found, scale), marginal, basis, penalties)
     return Analysis.of(marginal, directions, squares, penalties)

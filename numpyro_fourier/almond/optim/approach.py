@@ -4,6 +4,7 @@ A computed likelihood is climbed. Any other is approached by ALMOND's stochastic
 """
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import choice
 from numpyro_fourier.almond.marginal.binned import binned
 from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.importance import Importance
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
+from numpyro_fourier.almond.marginal.pooled import pooled
 from numpyro_fourier.almond.marginal.protocol import Marginal, Value
 from numpyro_fourier.almond.marginal.quadrature import Quadrature
 from numpyro_fourier.almond.marginal.tables import tabulated
@@ -38,6 +41,8 @@ from numpyro_fourier.almond.state.state import History
 
 _FIRST_STEPS, _FIRST_COMPILED_STEPS, _FIRST_NETWORK_STEPS = 100, 250, 125
 _LEAST_STEPS = 6
+_WIDENINGS = 6
+_RETRIES = 3  # climbs from fresh curvature, after one that has stopped short on a ridge
 _ALIKE = 0.2  # the spread of posterior means, in posterior sds, when the data say next to nothing
 _NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
 
@@ -81,6 +86,7 @@ class Approach:
         self._newton = default and not (self.network or is_projected(self.nuisance))
         self._stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
         self.smoothing = smoothness.Search()
+        self._units: np.ndarray | None = None  # of the coordinates, while a smoothness is sought
         # With a network: the likelihood, and what the last doubling of steps gained beyond drift.
         self.recent_gain: float | None = None
         self.value: Value | None = None
@@ -112,6 +118,8 @@ class Approach:
             found = binned(found.while_flat() if flat else found, state.free)
         found = restarts.in_the_datas_units(found, directions, self.rng)
         self.starts = given, found.theta
+        if isinstance(found, Importance):
+            found = self._from_above(found, state.free & ~(self.nuisance * flat))
         if flat:
             return self._from_flat_series(found, getattr(given, "level", 0))
         for later in cholesky.climb(found, directions, self.rng):
@@ -120,8 +128,33 @@ class Approach:
             self.record(found := later)
         return self.by_climbing(self._tabulated(found))
 
-    def _tabulated(self, marginal: Computed) -> Computed:
-        if type(marginal) is Quadrature and self.joint.sites.has_series:
+    def _from_above(self, marginal: Importance, free: np.ndarray) -> Computed:
+        """Climb, and then again from a wider prior for as long as that gains."""
+        directions = directions_of(marginal, free, self.rng)
+        if not restarts.of_the_prior(marginal, directions)[1].any():
+            return marginal
+        best = cast(Importance, self.unchecked(marginal, free)).placed()
+        for _ in range(_WIDENINGS):
+            if not (self.steps_left and (start := restarts.widened(best, directions))):
+                break
+            other = cast(Importance, self.unchecked(start, free)).placed()
+            gain, noise = other.objective - best.objective, 2 * other.scatter
+            best = other if gain > -noise else best
+            if gain < noise:
+                break
+        self.record(best)
+        return best
+
+    def _tabulated(self, marginal: Computed, level: int = 0) -> Computed:
+        """With the likelihood kept apart from a series' prior. A quadrature gets this ``level``."""
+        if not isinstance(marginal, Quadrature):
+            return marginal
+        finer = replace(marginal, level=level) if marginal.level < level else marginal
+        series = self.joint.sites.has_series
+        if series and (found := pooled(finer, self.progress.state.free)) is not finer:
+            return found
+        marginal = marginal if finer is marginal else finer.placed()
+        if type(marginal) is Quadrature and series:
             # On a line, more nodes cost a table next to nothing.
             source = marginal.finer if marginal.dim == 1 else marginal
             later = tabulated(source, self.progress.state.free)
@@ -148,21 +181,25 @@ class Approach:
                 break
             assert isinstance(higher.marginal, Computed)
             self.record(marginal := higher.marginal)
-        if isinstance(marginal, Quadrature) and marginal.level < level:
-            marginal = replace(marginal, level=level).placed()
-        marginal = self._tabulated(marginal)
+        marginal = self._tabulated(marginal, level)
         # Either of a pair can do the other's work, so each has a maximum with the other flat.
-        groups: list[tuple[int | None, ...]] = [*smoothness.rivals(self.joint)]
-        costly = self.joint.packing.dim > 1 or self.joint.programs.is_large
-        if not groups and costly and smoothness.is_chosen(self.joint):
-            groups = [(None,)]  # a check of the rule is too costly to spend on a passing smoothness
-        for group in groups:
-            ends = (self._smoothed(marginal, site) for site in group)
+        for group in self._stages():
+            ends = (self._smoothed(marginal, held) for held in group)
             best, self.smoothing = max(ends, key=lambda end: smoothness.log_evidence(end[0]))
             assert isinstance(best.marginal, Computed)
             self.record(marginal := best.marginal)
             curvature = curvature_of(best)
         return self.by_climbing(marginal, curvature)
+
+    def _stages(self) -> list[tuple[int | None, ...]]:
+        """For each, the penalty sites to hold flat in turn. The best of their maxima is kept."""
+        joint, rivals = self.joint, smoothness.rivals(self.joint)
+        # A check of the rule may be too costly to spend on a passing smoothness.
+        whole: list[tuple[int | None, ...]] = [(None,)] * smoothness.is_chosen(joint)
+        if joint.packing.dim > 1:  # the base goes first, or the series would do its work at a cost
+            return [*((series,) for series, _ in rivals), *whole]
+        # Either of a pair can do the other's work, so each has a maximum with the other flat.
+        return [*rivals] or whole * joint.programs.is_large
 
     def _without_spread(self, marginal: Quadrature) -> Computed:
         """For a scale of zero, where all units share their nodes and so the errors of the rule.
@@ -181,14 +218,30 @@ class Approach:
         strengths = np.array(joint.programs.strengths)
         if flat is not None:
             strengths[flat] = smoothness.STRONGEST
-        marginal = self.unchecked(marginal.of(joint.with_programs(strengths=strengths)), free)
-        directions = directions_of(marginal, free, self.rng)
+        else:
+            for series, _ in smoothness.rivals(joint):
+                strengths[series] = self.joint.programs.strengths[series]
+        marginal = marginal.of(joint.with_programs(strengths=strengths))
+        directions, vectors = directions_of(marginal, free, self.rng), joint.packing.dim > 1
+
+        def analysed(marginal: Computed) -> Analysis:
+            found = by_score_squares(marginal, directions, self._units)
+            self._units = found.information.scale if vectors else None  # which are costly there
+            return found
+
+        marginal = self.unchecked(
+            marginal, free, curvature_of(analysed(marginal)) if vectors else None
+        )
         if flat is None:  # so many params outrun the climb's own idea of their curvature
-            curvature = curvature_of(by_score_squares(marginal, directions))
-            marginal = self.unchecked(marginal, free, curvature)
-        while changed := search.retuned(analysis := by_score_squares(marginal, directions), flat):
+            marginal = self.unchecked(marginal, free, curvature_of(analysed(marginal)))
+        analysis, retries = analysed(marginal), _RETRIES * (flat is None)
+        while (changed := search.retuned(analysis, flat)) or (
+            retries and not smoothness.is_near(analysis)
+        ):
+            retries, changed = retries - (not changed), changed or analysis
             assert isinstance(changed.marginal, Computed)
             marginal = self.unchecked(changed.marginal, free, curvature_of(changed))
+            analysis = analysed(marginal)
         return analysis, search
 
     def unchecked(
@@ -198,6 +251,8 @@ class Approach:
         directions, least = directions_of(marginal, free, self.rng), tolerances.STAGE_GAIN
         if marginal.integration == "importance":  # whose noise is far more than that
             least = tolerances.SAFE_GAIN
+        elif self.joint.packing.dim > 1 and (free & self.nuisance).any():
+            least = tolerances.RIDGE_GAIN
         for ascent in quasi_newton.climb(marginal, directions, self.rng, curvature, least):
             if not self.steps_left:
                 break

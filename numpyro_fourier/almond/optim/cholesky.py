@@ -13,8 +13,10 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from numpyro_fourier.almond.backend import epsilon
+from numpyro_fourier.almond.marginal import prior
 from numpyro_fourier.almond.marginal.complete import Complete
 from numpyro_fourier.almond.marginal.computed import Computed
+from numpyro_fourier.almond.marginal.importance import Importance
 from numpyro_fourier.almond.marginal.protocol import Directions
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.model.params import ParamSpace
@@ -113,7 +115,12 @@ def climb(
     pairs = _covariances(marginal.joint.programs.space, directions.basis.any(1), guess)
     if not pairs or directions.has_nuisances:
         return
-    linear = directions.basis[np.concatenate([x for pair in pairs for x in pair])].any(0)
+    own = np.isin(np.arange(len(marginal.theta)), np.concatenate([x for p in pairs for x in p]))
+    if isinstance(marginal, Importance):
+        # Near a singular prior its points' noise hides the way back, so it keeps to logarithms.
+        if not prior.nudged(marginal.joint, marginal.theta, marginal.position, own)[2]:
+            return
+    linear = directions.basis[own].any(0)
     directions = directions._replace(bounded=directions.bounded & ~linear)
     start = _InFactors(marginal, _to_factors(marginal.theta, pairs), pairs)
     for state in quasi_newton.climb(cast(Computed, start), directions, rng):

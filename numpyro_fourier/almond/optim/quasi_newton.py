@@ -25,6 +25,7 @@ _FAR_FOR_EACH = 0.1  # and for each unit, on large data
 _LEAST_SHARE, _FAR_SHARE = 0.01, 0.25
 _RIDGE = 0.02  # a step's gain over its squared length, where complete data would give 0.5
 _FEW = 16  # params, whose curvature costs no more than a step
+_UNITS_FOR_EACH = 3  # param, from which the squares of their scores give its curvature
 _TRIALS = 24  # each a quarter as long as the last
 _DOUBLINGS = 6
 _IDLE = 4  # steps running that gain nothing beyond rounding
@@ -94,11 +95,12 @@ def curvature_of(analysis: Analysis) -> Curvature:
     return Curvature.of(matrix, found.scale)
 
 
-def measured(marginal: Computed, directions: Directions) -> Curvature:
+def measured(marginal: Computed, directions: Directions, squares: bool = False) -> Curvature:
+    """From the complete data, or under a penalty or if asked from the scores' ``squares``."""
     complete = marginal.complete(directions)
     penalties = penalties_of(marginal, directions.basis)
     matrix = complete.shifted
-    if marginal.joint.packing.num_units > 1 and any(x.matrix.any() for x in penalties):
+    if marginal.joint.packing.num_units > 1 and (squares or any(x.matrix.any() for x in penalties)):
         # Complete data would say far more of a series' coefficients than the observed do.
         guess = Information(matrix[None], matrix[:1], complete.scale)
         matrix = with_score_squares(guess, marginal, directions.basis, penalties).matrix[0]
@@ -192,11 +194,16 @@ def climb(
         nudge = epsilon() ** 0.5 * moves @ np.random.default_rng(0).standard_normal(moves.shape[1])
         state = state._replace(marginal=marginal.nearby(marginal.theta + nudge))
     yield state
+    many = marginal.joint.packing.num_units > _UNITS_FOR_EACH * directions.basis.shape[1]
     for _ in range(_MOST_STEPS + 5 * directions.basis.shape[1]):
         if _is_finished(state, directions, least):
             return
-        state = _step(state, directions, rng)
-        yield (state := state._replace(marginal=state.marginal.renewed()))
+        before, state = state.marginal, _step(state, directions, rng)
+        state = state._replace(marginal=state.marginal.renewed())
+        if many and not state.fresh and state.marginal.is_redrawn(before):
+            # The gradient's change is then largely noise, which on a ridge leads BFGS astray.
+            state = state._replace(curvature=measured(state.marginal, directions, True), fresh=True)
+        yield state
 
 
 def ascend(

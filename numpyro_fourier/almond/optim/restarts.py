@@ -1,11 +1,14 @@
 """Points of a computed likelihood from which its gradient leads nowhere, and ways out of them."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
 from numpyro_fourier.almond.backend import epsilon
+from numpyro_fourier.almond.marginal import prior
 from numpyro_fourier.almond.marginal.computed import CHEAP, Computed
+from numpyro_fourier.almond.marginal.importance import Importance
 from numpyro_fourier.almond.marginal.protocol import Directions, Value
 from numpyro_fourier.almond.mcmc.draws import Rng
 from numpyro_fourier.almond.optim import cholesky, quasi_newton, tolerances
@@ -17,6 +20,7 @@ _FAR_OFF = 20.0  # the factor by which a scale is too small, beyond which climbi
 _ACCURATE = 0.1  # nats. A scale that runs off leaves any rule behind
 _FALL = 1.0  # nats lost at e times a scale, which show that a climb will reach its maximum
 _MOST_WALKS = 8
+_WIDER = 4.0  # times a prior's scales, from which a climb comes down in a few steps
 _CLEAR = 1.0  # a correlation of about 0.7, on its unconstrained scale
 _ASIDE = 3.0  # complete-data standard errors, at which terms of fourth order have a gradient
 # Each row that is fitted exactly gains a nat as its scale falls by e, or half for a variance.
@@ -66,6 +70,28 @@ def in_the_datas_units(
         if slopes[j] < _NO_SLOPE or (far and found.error() < _ACCURATE):
             marginal = found
     return marginal
+
+
+def of_the_prior(marginal: Computed, directions: Directions) -> tuple[np.ndarray, np.ndarray]:
+    """The logarithms and logits that act through the latents' prior alone, and its scales."""
+    axes = directions.basis[:, : directions.reported]
+    bounded = axes[:, directions.bounded].any(1)
+    direct = prior.direct(marginal.joint, marginal.theta, marginal.position, bounded)
+    own = directions.bounded & ~axes[direct].any(0)
+    return own, own & scales_among(marginal, directions)
+
+
+def widened(marginal: Importance, directions: Directions) -> Importance | None:
+    """With a wider prior that has no correlations.
+
+    A prior that is too narrow often turns singular on its way up. Importance sampling's noise
+    there hides the way out, and a climb from above avoids it.
+    """
+    theta, axes = marginal.theta, directions.basis[:, : directions.reported]
+    own, scales = of_the_prior(marginal, directions)
+    step = axes @ (own * np.where(scales, np.log(_WIDER), -theta @ axes))
+    found = replace(marginal, renewal=None).nearby(theta + step).placed()
+    return found if found.objective > -np.inf else None
 
 
 def _climbed(

@@ -92,6 +92,10 @@ def _alternatives(
         yield evidence, inverse / units
 
 
+def is_near(analysis: Analysis) -> bool:
+    return bool(analysis.solution.gain < _NEAR + 3 * analysis.solution.nuisance_noise)
+
+
 class Search:
     """Each change rules out the strengths behind it, so that the search cannot go in circles."""
 
@@ -113,8 +117,7 @@ class Search:
 
     def retuned(self, analysis: Analysis, held: int | None = None) -> Analysis | None:
         """The analysis under strengths with more evidence, or None if there are none."""
-        before, solution = analysis, analysis.solution
-        near = solution.gain < _NEAR + 3 * solution.nuisance_noise
+        before, near = analysis, is_near(analysis)
         for penalty in [x for x in automatic(analysis) if near and x.site != held]:
             joint, information = analysis.marginal.joint, analysis.information
             strengths = np.array(joint.programs.strengths)

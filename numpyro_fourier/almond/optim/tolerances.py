@@ -38,6 +38,7 @@ NETWORK_NOISE, NETWORK_DRIFT = 0.5, 1e-3
 # Nats that a quasi-Newton step promises when it is not worth taking, if it is cheap and if not.
 NO_GAIN, LITTLE_GAIN = 1e-7, 1e-4
 STAGE_GAIN = 1e-3  # likewise, on the way to a maximum that only leads to another
+RIDGE_GAIN = 0.01  # and there along the curved ridge on which a vector's base and series trade off
 SAFE_GAIN = 0.05  # nats promised by a step that is too short to need a check
 
 # The error in standard errors from which they may be 2% off, and are called rough.
