@@ -11,8 +11,6 @@ import time
 
 import jax
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pandas as pd
 from scipy import special
 
@@ -107,7 +105,10 @@ def poisson(seeds):
         draws = np.asarray(fit.distribution("u").sample(jax.random.key(0), (100_000,)))
         ks, w1 = distances(empirical_cdf(draws[:, 0]), almond_paper.MARGIN.cdf)
         error = np.linalg.norm(fit.params["beta"] - beta)
-        print(f"| {seed} | {ks:.3f} | {w1:.3f} | {error:.3f} | {seconds:.0f} | {fit.converged} |")
+        print(
+            f"| {seed} | {ks:.3f} | {w1:.3f} | {error:.3f} | {seconds:.0f} | {fit.converged} |",
+            flush=True,
+        )
 
 
 def groups(seeds):
@@ -130,13 +131,6 @@ def groups(seeds):
         print(f"| {name} | " + " | ".join(", ".join(map(str, x)) for x in cells) + " |")
 
 
-def _mixed_logit(attributes, chosen, asked):
-    tastes = nf.learned_prior("tastes", attributes.shape[-1])
-    with numpyro.plate("people", len(chosen)):
-        utility = (attributes * numpyro.sample("b", tastes)[..., None, None, :]).sum(-1)
-        numpyro.sample("y", dist.Categorical(logits=utility).mask(asked).to_event(1), obs=chosen)
-
-
 def electricity(path, folds=5):
     table = pd.read_csv(path)
     person = pd.factorize(table.id)[0]
@@ -146,17 +140,17 @@ def electricity(path, folds=5):
         ["choice", "pf", "cl", "loc", "wk", "tod", "seas"]
     ]
     data = cells[..., 1:], cells[..., 0].argmax(-1), cells[..., 0].any(-1)
-    fold, almond = np.random.default_rng(0).permutation(len(cells)) % folds, nf.ALMOND(_mixed_logit)
-    held_out, fixed = {"learned": [], "normal": []}, None
+    fold = np.random.default_rng(0).permutation(len(cells)) % folds
+    almonds = {n: nf.ALMOND(joint_priors.mixed_logit, prior=x) for n, x in PRIORS.items()}
+    held_out = {name: [] for name in PRIORS}
     for k in range(folds):
-        for name, rows in held_out.items():
-            fit, seconds = _timed(almond, k, *(x[fold != k] for x in data), fixed=fixed)
+        for name, almond in almonds.items():
+            fit, seconds = _timed(almond, k, *(x[fold != k] for x in data))
             new = (x[fold == k] for x in data)
             found = almond.log_marginal_likelihood(jax.random.key(k), fit.params, *new)
-            rows.append(np.asarray(found.pointwise))
-            print(name, k, f"{found.value:.1f} ± {found.mcse:.1f}, {seconds:.0f} s", fit.converged)
-            # With its series held flat, the prior is the correlated normal.
-            fixed = None if fixed else {"tastes_coefs": 0 * fit.params["tastes_coefs"]}
+            held_out[name].append(np.asarray(found.pointwise))
+            value = f"{found.value:.1f} ± {found.mcse:.1f}"
+            print(name, k, f"{value}, {seconds:.0f} s", fit.converged, flush=True)
     print("| fold | learned less normal, by person | standard error |")
     gains = list(map(np.subtract, held_out["learned"], held_out["normal"]))
     for k, gain in [*enumerate(gains), ("all", np.concatenate(gains))]:

@@ -116,3 +116,11 @@ def poisson_rows(x, z, y):
     with numpyro.plate("units", len(y)):
         u = numpyro.sample("u", prior)
         numpyro.sample("y", dist.Poisson(jnp.exp(x @ beta + (z * u).sum(-1))), obs=y)
+
+
+def mixed_logit(attributes, chosen, asked, prior=nf.learned_prior):
+    """Each person chooses among alternatives in several situations, by tastes of their own."""
+    tastes = prior("tastes", attributes.shape[-1])
+    with numpyro.plate("people", len(chosen)):
+        utility = (attributes * numpyro.sample("b", tastes)[..., None, None, :]).sum(-1)
+        numpyro.sample("y", dist.Categorical(logits=utility).mask(asked).to_event(1), obs=chosen)

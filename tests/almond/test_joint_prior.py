@@ -23,7 +23,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::numpyro_fourier.ConvergenceWarning"),
 ]
 
-STEP = 0.125
+STEP, SERIES = 0.125, ("effects", "effects_base")
 GRID = np.stack(np.meshgrid(*[np.arange(-7, 7, STEP)] * 2), -1).reshape(-1, 2)
 DATA = joint_priors.simulate_groups(np.random.default_rng(1), 120, 16)[0]
 
@@ -41,10 +41,11 @@ def likelihoods(beta):
 
 
 def masses(params):
-    """The prior's in each cell, and its penalty at a smoothness of 1."""
+    """The prior's in each cell, and its penalties at a smoothness of 1."""
     with handlers.trace() as trace:
         prior = handlers.substitute(nf.learned_prior, params)("effects", 2)
-    return jnp.exp(prior.log_prob(GRID)) * STEP**2, trace["effects_penalty"]["fn"].log_factor / 4
+    penalties = {name: trace[f"{name}_penalty"]["fn"].log_factor / 4 for name in SERIES}
+    return jnp.exp(prior.log_prob(GRID)) * STEP**2, penalties
 
 
 @pytest.fixture(scope="module")
@@ -56,13 +57,14 @@ def fit():
 def test_the_likelihood_its_maximum_and_the_errors_are_those_of_a_grid(fit, x64):
     params = fit.params | {"effects_corr": fit.params["effects_corr"][0, 1]}
     beta, (rest, unravel) = params.pop("beta"), ravel_pytree(params)
-    smoothness = fit.smoothness["effects"]
+    smoothness = fit.smoothness
 
     def terms(beta, rest):
         params = unravel(rest)
         params["effects_corr"] = np.eye(2) + params["effects_corr"] * (1 - np.eye(2))
-        q, penalty = masses(params)
-        return jnp.log(likelihoods(beta) @ q).sum(), penalty * smoothness
+        q, penalties = masses(params)
+        penalty = sum(x * smoothness[name] for name, x in penalties.items())
+        return jnp.log(likelihoods(beta) @ q).sum(), penalty
 
     assert fit.converged and fit.summary.integration == "quadrature"
     assert_allclose(fit.summary.log_likelihood, jax.jit(terms)(beta, rest)[0], atol=0.05)

@@ -158,7 +158,7 @@ class Importance(Quadrature):
         return int(self.joint.sites.has_series and self.affords(2))
 
     def while_flat(self) -> Self:
-        return replace(self, level=0)
+        return replace(self._without_series(), level=0)
 
     def resolutions(self) -> Resolutions:
         """Chains are a cheaper way to better curvature than more points are."""

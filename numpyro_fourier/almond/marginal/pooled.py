@@ -231,12 +231,9 @@ class Pooled(Computed):
         return self if enough else self._own.placed()
 
     def resolutions(self) -> Resolutions:
-        if (
-            self._in_a_plane
-            and not self.direct.any()
-            and _affords(self.source, self.direct, self.level + 2)
-        ):
-            return Resolutions([self], self.finer, self.finer.finer)
+        # The last grid serves only a pair of gradients, and so needs no expansion.
+        if self._in_a_plane and _affords(self.source, 0 * self.direct, self.level + 2):
+            return Resolutions([self], self.finer._expanded(), self.finer.finer)
         return Resolutions([self], self.finer, None)
 
     @property

@@ -371,12 +371,13 @@ class Quadrature(Computed):
         if not found.affords(level + 1):
             return None
         joint.programs.prepare_nodes(joint.packing, found.size(level + 1))
-        found = replace(found, placement=found._at_modes(), level=level)
+        found = replace(found, placement=found._without_series()._at_modes(), level=level)
         # A series starts flat, and on large data a pass of all its nodes would be wasted.
         first = (found.while_flat() if joint.programs.is_large else found).placed()
         if first.objective == -math.inf:
             return None
-        return first if first.level == level else replace(first, level=level)
+        same = first.level == level and first.joint is joint
+        return first if same else replace(first, joint=joint, level=level)
 
     def _first_level(self) -> int:
         rough = not self.joint.structure.smooth or self.joint.sites.has_series
@@ -386,8 +387,15 @@ class Quadrature(Computed):
         levels = range(1, len(rules.HERMITE))
         return max(1, sum(self.size(k) * self.joint.cost < _FREE for k in levels))
 
+    def _without_series(self) -> Self:
+        """While all are flat. Beyond a plane, that saves far more than its compilation costs."""
+        nuisances = self.theta[self.joint.programs.space.marks(lambda site: site.nuisance)]
+        if self.dim < 3 or not self.joint.sites.has_series or nuisances.any():
+            return self
+        return replace(self, joint=self.joint.with_programs(flat=True))
+
     def while_flat(self) -> Self:
         """With the fewer nodes that serve while every series is held flat."""
         if (self.dim == 1 and not self.joint.programs.is_large) or not self.joint.structure.smooth:
             return self
-        return replace(self, level=min(self.level, self._level_for_smooth() + 1))
+        return replace(self._without_series(), level=min(self.level, self._level_for_smooth() + 1))

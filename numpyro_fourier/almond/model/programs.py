@@ -36,6 +36,7 @@ from numpyro_fourier.almond.model.reader import (
 )
 from numpyro_fourier.almond.model.scans import without_loops
 from numpyro_fourier.almond.model.sites import Params, Refused, Sites
+from numpyro_fourier.density.learned import held_flat
 
 # Numbers that a call from the host should touch, so that its fixed cost hardly counts.
 _CALL_SIZE = 2**15
@@ -49,6 +50,7 @@ _LONG_ROW = 2**16
 _VECTOR_SIZE = 2**21
 # Numbers in a block of a quadrature's nodes, which share all that reads the params alone.
 _NODES_SIZE, _MOST_NODES = 2**17, 32
+_AFTER_MOMENTS = 2**17  # the least under a long vector's series, whose moments every block pays for
 _FEW_CALLS = 8  # for a gradient, of which a fit's take less time than compiling one program
 _FEW_FLOPS = 3e7  # likewise, for terms as costly as a gamma function
 _SERIES = 16  # times as long as other terms that a Fourier density takes
@@ -75,6 +77,7 @@ class Programs:
     hidden: Params  # the elements of masked latents that nothing reads, and have no Jacobian
     seed: Array  # of `numpyro.prng_key`, on which no density may depend
     rows: Array | None = None  # the minibatch, or None for all the data
+    flat: bool = field(default=False, metadata={"static": True})  # if every nuisance stays at zero
 
     @staticmethod
     def of(call: Call, sites: Sites, space: ParamSpace) -> "Programs":
@@ -204,8 +207,11 @@ class Programs:
 
     @property
     def nodes_at_once(self) -> int:
-        size = self.sites.size * (_SERIES if self.sites.has_series else 1)
-        return 2 ** int(np.clip(np.log2(_NODES_SIZE / size), 0, np.log2(_MOST_NODES)))
+        series, least = self.sites.has_series and not self.flat, 0.0
+        if series and any(site.event > (2,) for site in self.sites.latents):
+            least = max(least, np.log2(_AFTER_MOMENTS / self.sites.size))
+        size = self.sites.size * (_SERIES if series else 1)
+        return 2 ** int(min(max(np.log2(_NODES_SIZE / size), least), np.log2(_MOST_NODES)))
 
     def _are_few(self, nodes: int) -> bool:
         """Whether the general programs serve these nodes sooner than their own would compile."""
@@ -302,7 +308,8 @@ class Programs:
     def terms(self, params: Params, z: Params) -> tuple[Params, Params, Params]:
         """The terms, priors and scales of one row. However often it is used, it is traced once."""
         fn = _terms_at_once if any(site.scanned for site in self.sites.latents) else _terms
-        return jitted(self.call.model.cache, fn)(self, params, z)
+        with held_flat(self.flat):
+            return jitted(self.call.model.cache, fn)(self, params, z)
 
 
 def mapped(fn: Callable, xs: Any, size: int) -> Any:

@@ -182,6 +182,9 @@ def _is_smooth(probe: Probe, packing: Packing) -> bool:
     # Each unit is a trial of its own, so the fewer the units, the more lines are followed.
     count = int(np.clip(min(2000 // packing.num_units, 2**16 // probe.sites.size), 2, 12))
     theta = np.array([probe.points[k % len(probe.points)].theta for k in range(count)])
+    if probe.sites.has_series:  # whose valleys, at random coefficients, are as narrow as jumps
+        shapes = probe.programs.space.marks(lambda site: site.nuisance and not site.module)
+        theta = np.where(shapes, probe.theta, theta)
     given = np.arange(count) % len(probe.points) == 0
     like = np.zeros((count, packing.num_units, packing.dim))
     start, end = (packing.pack(probe.draw(theta, count), like) for _ in range(2))

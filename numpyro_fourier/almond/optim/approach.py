@@ -181,6 +181,8 @@ class Approach:
                 break
             assert isinstance(higher.marginal, Computed)
             self.record(marginal := higher.marginal)
+        if marginal.joint.programs.flat:
+            marginal = replace(marginal, joint=marginal.joint.with_programs(flat=False))
         marginal = self._tabulated(marginal, level)
         # Either of a pair can do the other's work, so each has a maximum with the other flat.
         for group in self._stages():

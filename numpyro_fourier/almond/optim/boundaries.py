@@ -169,7 +169,7 @@ def _scaled_up(analysis: Analysis, here: Value, rng: Rng) -> np.ndarray:
         return np.zeros(count, bool)
     if here.likelihood.value > -_LEVEL:  # every row is fitted perfectly
         return ~bounded if not bounded.all() else bounded
-    if not (loose & bounded).any():
+    if not ((loose & bounded).any() and _has_perfect_rows(analysis.marginal)):
         return np.zeros(count, bool)
     scales = scales_among(analysis.marginal, analysis.directions) & ~vanished
     for chosen in (

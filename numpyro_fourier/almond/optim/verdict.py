@@ -13,6 +13,10 @@ from numpyro_fourier.almond.optim.tolerances import CONFIRMED, CONVERGED, ROUGH_
 from numpyro_fourier.almond.state.state import ALMONDState
 
 _STUCK = 0.05  # an acceptance rate
+_FEW_POINTS = (
+    "Importance sampling cannot afford enough points for this prior. Learn the shape of fewer "
+    "effects at once, or use a normal prior."
+)
 _ROUNDED = 0.1  # nats, or standard errors, that rounding may cost
 _CONFOUNDED = 3.0  # times an error would shrink, were the prior's shape known
 _SINGLE = float(np.finfo(np.float32).eps)
@@ -127,8 +131,12 @@ def _unfinished(
         return (
             "Convergence cannot be confirmed: the estimates may have "
             f"{solution.remaining.max():.2g} standard errors still to go, and the gradient's "
-            f"Monte Carlo error is {solution.noise.max():.2g}. Go on with the fit, and raise "
-            "num_chains."
+            f"Monte Carlo error is {solution.noise.max():.2g}. "
+            + (
+                _FEW_POINTS
+                if _lacks_points(analysis)
+                else "Go on with the fit, and raise num_chains."
+            )
         )
     else:
         return ""
@@ -201,17 +209,23 @@ def caveats(found: Findings, entries: Entries, own_estimates: bool = False) -> l
             f"beside more than {MAX_NUISANCE} nuisance params. Lower num_freqs, or give a number."
         )
     if (noise := _noise_in_errors(found.analysis, own_estimates)) > ROUGH_ERRORS:
-        drawn = found.analysis.marginal.integration == "langevin"
+        kind, advice = (
+            "numerical",
+            "The likelihood may have kinks. Prefer profile_interval or bootstrap.",
+        )
+        if found.analysis.marginal.integration == "langevin":
+            kind, advice = "Monte Carlo", "Raise num_chains, or average over several keys."
+        elif _lacks_points(found.analysis):
+            advice = _FEW_POINTS
         texts.append(
-            f"The standard errors are rough: they have a {'Monte Carlo' if drawn else 'numerical'} "
-            f"error of up to {noise:.1%}. "
-            + (
-                "Raise num_chains, or average over several keys."
-                if drawn
-                else "The likelihood may have kinks. Prefer profile_interval or bootstrap."
-            )
+            f"The standard errors are rough: they have a {kind} error of up to {noise:.1%}. {advice}"
         )
     return texts
+
+
+def _lacks_points(analysis: Analysis) -> bool:
+    marginal = analysis.marginal
+    return marginal.integration == "importance" and marginal.joint.sites.has_series
 
 
 def notes(found: Findings, entries: Entries) -> list[str]:
