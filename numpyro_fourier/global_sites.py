@@ -1,5 +1,8 @@
 """Sites that belong to the whole model, wherever they are declared."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,6 +10,18 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger, apply_stack
+
+is_flat = ContextVar("is_flat", default=False)
+
+
+@contextmanager
+def held_flat(flat: bool) -> Iterator[None]:
+    """Within it every nuisance param is zero, so a component may take a far cheaper form."""
+    token = is_flat.set(flat)
+    try:
+        yield
+    finally:
+        is_flat.reset(token)
 
 
 class _EveryPlate:

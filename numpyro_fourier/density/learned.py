@@ -1,9 +1,6 @@
 """A learned prior that declares all of its own params."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -42,17 +39,6 @@ _ORDERS = {2: (5, 5), 3: (5, 3), 4: (4, 3), 5: (4, 2), 6: (4, 2), 7: (4, 2), 8: 
 # The imaginary part of a vector's series, whose real part starts at 1. Without it the density would
 # vanish along whole curves, which no chain could cross.
 _FLOOR = 0.1
-_is_flat = ContextVar("is_flat", default=False)
-
-
-@contextmanager
-def held_flat(flat: bool) -> Iterator[None]:
-    """Within it a vector's prior is the normal that its zero nuisances give, at far less cost."""
-    token = _is_flat.set(flat)
-    try:
-        yield
-    finally:
-        _is_flat.reset(token)
 
 
 def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
@@ -131,7 +117,7 @@ def _vector(name: str, prefix: str, dim: int, standardize: bool) -> dist.Distrib
     sizes = np.r_[np.ones(dim), 1 + np.arange(NUM_RADIAL)]
     shape = global_sites.global_param(f"{name}_base_coefs", jnp.zeros(len(sizes)), nuisance=True)
     declare_penalty(f"{name}_base", jnp.sum((sizes * shape) ** 2), "auto", True, base_of=name)
-    if _is_flat.get():
+    if global_sites.is_flat.get():
         return dist.MultivariateNormal(mean, scale_tril=root, validate_args=False)
     bend = shape[:dim] / jnp.sqrt(1 + jnp.sum((shape[:dim] / _MOST_SKEW) ** 2))
     base = partial(WarpedNormal, skew=bend, radial=shape[dim:])

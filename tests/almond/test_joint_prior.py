@@ -14,8 +14,9 @@ from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from scipy import special, stats
 
 import numpyro_fourier as nf
+from numpyro_fourier.almond.marginal.pooled import Pooled
 from problems import joint_priors
-from tests.almond.judged import fitted
+from tests.almond.judged import errors_of, fitted
 from tests.almond.models import KEY
 
 pytestmark = [
@@ -99,20 +100,64 @@ def test_the_band_the_picture_and_the_export(fit):
     assert fit.to_arviz(num_samples=5)["posterior"]["b"].shape == (4, 5, 120, 2)
 
 
-def test_three_dimensions_by_importance_sampling():
-    rng = np.random.default_rng(0)
-    u = joint_priors.TRUTHS["three clusters"](rng, 150)
-    x = rng.normal(np.c_[u, u[:, 0] + rng.exponential(size=150)], joint_priors.NOISE)
-    fit = fitted(joint_priors.noisy_vectors, x)
+def shifted(x, covariate, noise):
+    slope, prior = numpyro.param("slope", 0.0), nf.learned_prior("shape", x.shape[1])
+    with numpyro.plate("units", len(x)):
+        means = numpyro.sample("u", prior) + slope * covariate
+        numpyro.sample("x", dist.Normal(means, noise).to_event(1), obs=x)
+
+
+def test_three_dimensions_on_shared_draws():
+    """A few units are measured so well that they need draws of their own."""
+    rng, noise = np.random.default_rng(0), np.where(np.arange(150) < 5, 0.25, 0.7)[:, None]
+    u, covariate = joint_priors.TRUTHS["three clusters"](rng, 150), rng.normal(size=(150, 3))
+    x = rng.normal(np.c_[u, u[:, 0] + rng.exponential(size=150)] + covariate, noise)
+    fit = fitted(shifted, x, covariate, noise)
+    assert fit.converged and fit.summary.integration == "importance"
+    assert isinstance(fit._analysis.marginal, Pooled)
     assert all("errors are rough" in message for message in fit.summary.messages)
-    axis, step = np.linspace(-7, 9, 65, retstep=True)
+    axis, step = np.linspace(-7, 9, 97, retstep=True)
     grid = np.stack(np.meshgrid(axis, axis, axis, indexing="ij"), -1)
     q = np.exp(np.asarray(fit.distribution("u").log_prob(grid), float)) * step**3
-    kernels = stats.norm.pdf(x.T[..., None], axis, joint_priors.NOISE)
-    exact = np.log(np.einsum("ni,nj,nk,ijk->n", *kernels, q, optimize=True)).sum()
-    assert fit.converged and fit.summary.integration == "importance"
-    assert abs(fit.summary.log_likelihood - exact) < 3 * fit.summary.log_likelihood_mcse + 0.02
-    assert exact > stats.multivariate_normal(x.mean(0), np.cov(x.T, ddof=0)).logpdf(x).sum() + 5
+
+    def exact(slope):
+        kernels = stats.norm.pdf((x - slope * covariate).T[..., None], axis, noise)
+        return np.log(np.einsum("ni,nj,nk,ijk->n", *kernels, q, optimize=True)).sum()
+
+    error = errors_of(fit)["slope"]
+    below, here, above = (exact(fit.params["slope"] + k * error) for k in (-1, 0, 1))
+    assert abs(fit.summary.log_likelihood - here) < 3 * fit.summary.log_likelihood_mcse + 0.02
+    # With the prior held, the slope is at its maximum, and is a little better known.
+    assert abs(above - below) / 2 < 0.1 and 1 < 2 * here - below - above < 1.3
+
+
+def test_units_too_narrow_for_a_shared_grid_keep_their_own_nodes():
+    rng, noise = np.random.default_rng(0), 0.03
+    covariate = rng.normal(size=(100, 2))
+    x = rng.normal(joint_priors.TRUTHS["triangle"](rng, 100), noise)
+    fit = fitted(shifted, x, covariate, noise, fixed={"slope": 0.0})
+    assert fit.converged and not isinstance(fit._analysis.marginal, Pooled)
+    nodes, weights = special.roots_hermitenorm(15)
+    points = x[:, None, None] + noise * np.stack(np.meshgrid(nodes, nodes), -1)
+    densities = np.exp(np.asarray(fit.distribution("u").log_prob(points), float))
+    exact = np.log(densities @ weights @ weights / (2 * np.pi)).sum()
+    assert_allclose(fit.summary.log_likelihood, exact, atol=0.05)
+
+
+def test_a_prior_that_starts_far_too_narrow_reaches_the_same_maximum():
+    """On its way up it turns singular, and importance sampling's noise hides the way out."""
+    rng = np.random.default_rng(0)
+    tastes = rng.multivariate_normal([2, -1, 1, 0], 2 * np.eye(4) + 2, 120)
+    attributes = rng.normal(size=(120, 8, 3, 4))
+    chosen = ((attributes * tastes[:, None, None]).sum(-1) + rng.gumbel(size=(120, 8, 3))).argmax(
+        -1
+    )
+    almond = nf.ALMOND(joint_priors.mixed_logit, prior=joint_priors.correlated_normal)
+    plain, small = (fitted(almond, attributes * x, chosen, chosen >= 0) for x in (1, 0.03))
+    assert plain.converged and small.converged
+    assert_allclose(small.summary.log_likelihood, plain.summary.log_likelihood, atol=0.2)
+    assert_allclose(small.params["tastes_sd"] * 0.03, plain.params["tastes_sd"], rtol=0.03)
+    assert_allclose(plain.params["tastes_sd"], tastes.std(0), rtol=0.4)
 
 
 def diagonal(rng, count):

@@ -8,8 +8,8 @@ from numpyro import handlers
 from scipy import stats
 
 import numpyro_fourier as nf
-from numpyro_fourier.density.learned import held_flat
 from numpyro_fourier.density.warped import WarpedNormal
+from numpyro_fourier.global_sites import held_flat
 from problems import fourier
 
 # The skew, and then the two radial coefficients.

@@ -22,12 +22,12 @@ _CALL_SIZE, _CACHED = 2**19, 2**17  # numbers for one call of the model, and for
 _LOWEST, _HIGHEST = -60.0, 80.0
 
 
-def _terms(programs: Programs, packing: Packing, theta: Array, z: Array) -> Any:
+def _terms(programs: Programs, packing: Packing, theta: Array, z: Any) -> Any:
     z = jnp.broadcast_to(z, (len(z), packing.num_units, packing.dim))
     return jax.vmap(lambda row: at_node(programs, packing, theta, row, priors=False)[0])(z)
 
 
-def _score(programs: Programs, packing: Packing, theta: Array, safe: Array, *rows: Array) -> Any:
+def _score(programs: Programs, packing: Packing, theta: Array, safe: Array, *rows: Any) -> Any:
     z, shares = rows
     z = jnp.where(abs(shares[..., None]) < NO_WEIGHT, safe, z)
 
@@ -93,7 +93,7 @@ class Likelihoods:
         blocks = self._blocks(width or max(8, _CACHED // len(self.weights)))
         return ((rows, self.matrix[rows].astype(float)) for rows in blocks)
 
-    def over_points(self, factors: np.ndarray, power: int = 1) -> np.ndarray:
+    def over_points(self, factors: np.ndarray, power: int = 1) -> Any:
         """For each unit, the sum of its entries to a ``power`` times each row of ``factors``."""
         width = max(_CACHED // len(self.weights), factors.size // len(self.points), 8)
         blocks = self._in_double(width)

@@ -36,7 +36,7 @@ from numpyro_fourier.almond.model.reader import (
 )
 from numpyro_fourier.almond.model.scans import without_loops
 from numpyro_fourier.almond.model.sites import Params, Refused, Sites
-from numpyro_fourier.density.learned import held_flat
+from numpyro_fourier.global_sites import held_flat
 
 # Numbers that a call from the host should touch, so that its fixed cost hardly counts.
 _CALL_SIZE = 2**15

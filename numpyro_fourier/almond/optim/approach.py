@@ -4,36 +4,27 @@ A computed likelihood is climbed. Any other is approached by ALMOND's stochastic
 """
 
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from numpyro_fourier.almond.joint import Joint
 from numpyro_fourier.almond.marginal import choice
-from numpyro_fourier.almond.marginal.binned import binned
 from numpyro_fourier.almond.marginal.computed import Computed
-from numpyro_fourier.almond.marginal.importance import Importance
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
-from numpyro_fourier.almond.marginal.pooled import pooled
 from numpyro_fourier.almond.marginal.protocol import Marginal, Value
-from numpyro_fourier.almond.marginal.quadrature import Quadrature
-from numpyro_fourier.almond.marginal.tables import tabulated
 from numpyro_fourier.almond.mcmc import draws, positions
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing, Rng
 from numpyro_fourier.almond.mcmc.kernels import MALA, ULA
 from numpyro_fourier.almond.model.arguments import Call
 from numpyro_fourier.almond.model.probe import Probe
 from numpyro_fourier.almond.model.structure import pack_units
-from numpyro_fourier.almond.optim import cholesky, quasi_newton, restarts, smoothness, tolerances
+from numpyro_fourier.almond.optim import quasi_newton, restarts, smoothness, tolerances
 from numpyro_fourier.almond.optim.analysis import (
-    Analysis,
-    by_score_squares,
     directions_of,
     is_projected,
 )
-from numpyro_fourier.almond.optim.boundaries import check_boundaries
 from numpyro_fourier.almond.optim.loop import Progress
-from numpyro_fourier.almond.optim.quasi_newton import Curvature, curvature_of
+from numpyro_fourier.almond.optim.quasi_newton import Curvature
 from numpyro_fourier.almond.optim.step import Settings
 from numpyro_fourier.almond.state import resume, sharding, start
 from numpyro_fourier.almond.state.newton import NewtonState
@@ -41,20 +32,12 @@ from numpyro_fourier.almond.state.state import History
 
 _FIRST_STEPS, _FIRST_COMPILED_STEPS, _FIRST_NETWORK_STEPS = 100, 250, 125
 _LEAST_STEPS = 6
-_WIDENINGS = 6
-_RETRIES = 3  # climbs from fresh curvature, after one that has stopped short on a ridge
-_ALIKE = 0.2  # the spread of posterior means, in posterior sds, when the data say next to nothing
 _NEAR = 0.5  # nats that ALMOND's step promises when Newton's takes over, and a tenth for each param
 
 
 def num_chains(joint: Joint, least: int) -> int:
     """Chains for a report: as many as one call takes anyway."""
     return max(4, least, joint.programs.width) if joint.sites.latents else 1
-
-
-def _shares_nodes(marginal: Quadrature) -> bool:
-    mean, factor = marginal.local
-    return marginal.dim == 1 and len(mean) > 1 and mean.std() < _ALIKE * abs(factor).mean()
 
 
 class Approach:
@@ -86,7 +69,7 @@ class Approach:
         self._newton = default and not (self.network or is_projected(self.nuisance))
         self._stretch = _FIRST_STEPS if self.on_host else _FIRST_COMPILED_STEPS
         self.smoothing = smoothness.Search()
-        self._units: np.ndarray | None = None  # of the coordinates, while a smoothness is sought
+        self.units: np.ndarray | None = None  # of the coordinates, while a smoothness is sought
         # With a network: the likelihood, and what the last doubling of steps gained beyond drift.
         self.recent_gain: float | None = None
         self.value: Value | None = None
@@ -103,148 +86,6 @@ class Approach:
         return self._newton and not (
             self.joint.sites.has_series and self.joint.structure.pattern is not None
         )
-
-    def first(self) -> Marginal:
-        state = self.progress.state
-        joint = self.joint = self.joint.with_programs(strengths=state.strengths)
-        if not (self.compute and self.newton):
-            return self.by_chains()
-        if not (found := choice.computed(joint, state.average, state.position)):
-            self.compute = False
-            return self.by_chains()
-        flat = self.nuisance.any() and not state.average[self.nuisance].any()
-        given, directions = found, directions_of(found, state.free, self.rng)
-        if isinstance(found, Quadrature):
-            found = binned(found.while_flat() if flat else found, state.free)
-        found = restarts.in_the_datas_units(found, directions, self.rng)
-        self.starts = given, found.theta
-        if isinstance(found, Importance):
-            found = self._from_above(found, state.free & ~(self.nuisance * flat))
-        if flat:
-            return self._from_flat_series(found, getattr(given, "level", 0))
-        for later in cholesky.climb(found, directions, self.rng):
-            if not self.steps_left:
-                break
-            self.record(found := later)
-        return self.by_climbing(self._tabulated(found))
-
-    def _from_above(self, marginal: Importance, free: np.ndarray) -> Computed:
-        """Climb, and then again from a wider prior for as long as that gains."""
-        directions = directions_of(marginal, free, self.rng)
-        if not restarts.of_the_prior(marginal, directions)[1].any():
-            return marginal
-        best = cast(Importance, self.unchecked(marginal, free)).placed()
-        for _ in range(_WIDENINGS):
-            if not (self.steps_left and (start := restarts.widened(best, directions))):
-                break
-            other = cast(Importance, self.unchecked(start, free)).placed()
-            gain, noise = other.objective - best.objective, 2 * other.scatter
-            best = other if gain > -noise else best
-            if gain < noise:
-                break
-        self.record(best)
-        return best
-
-    def _tabulated(self, marginal: Computed, level: int = 0) -> Computed:
-        """With the likelihood kept apart from a series' prior. A quadrature gets this ``level``."""
-        if not isinstance(marginal, Quadrature):
-            return marginal
-        finer = replace(marginal, level=level) if marginal.level < level else marginal
-        series = self.joint.sites.has_series
-        if series and (found := pooled(finer, self.progress.state.free)) is not finer:
-            return found
-        marginal = marginal if finer is marginal else finer.placed()
-        if type(marginal) is Quadrature and series:
-            # On a line, more nodes cost a table next to nothing.
-            source = marginal.finer if marginal.dim == 1 else marginal
-            later = tabulated(source, self.progress.state.free)
-            return later if later is not source else marginal
-        return marginal
-
-    def _from_flat_series(self, marginal: Computed, level: int) -> Marginal:
-        """The other params go first, or a series would do their work and end at a poor maximum.
-
-        From then on a quadrature has at least this ``level``.
-        """
-        free, rng, curvature = self.progress.state.free & ~self.nuisance, self.rng, None
-        while True:
-            marginal = self.unchecked(marginal, free)
-            if not (directions := directions_of(marginal, free, rng)).bounded.any():
-                break
-            if not (analysis := by_score_squares(marginal, directions)).solution.boundary.any():
-                break
-            # In large units a scale of 1 is as good as zero, where it has no gradient.
-            higher = check_boundaries(analysis, marginal.value(rng), rng).higher
-            if not (higher and self.steps_left):
-                if isinstance(marginal, Quadrature) and _shares_nodes(marginal):
-                    return self.by_climbing(self._without_spread(marginal))
-                break
-            assert isinstance(higher.marginal, Computed)
-            self.record(marginal := higher.marginal)
-        if marginal.joint.programs.flat:
-            marginal = replace(marginal, joint=marginal.joint.with_programs(flat=False))
-        marginal = self._tabulated(marginal, level)
-        # Either of a pair can do the other's work, so each has a maximum with the other flat.
-        for group in self._stages():
-            ends = (self._smoothed(marginal, held) for held in group)
-            best, self.smoothing = max(ends, key=lambda end: smoothness.log_evidence(end[0]))
-            assert isinstance(best.marginal, Computed)
-            self.record(marginal := best.marginal)
-            curvature = curvature_of(best)
-        return self.by_climbing(marginal, curvature)
-
-    def _stages(self) -> list[tuple[int | None, ...]]:
-        """For each, the penalty sites to hold flat in turn. The best of their maxima is kept."""
-        joint, rivals = self.joint, smoothness.rivals(self.joint)
-        # A check of the rule may be too costly to spend on a passing smoothness.
-        whole: list[tuple[int | None, ...]] = [(None,)] * smoothness.is_chosen(joint)
-        if joint.packing.dim > 1:  # the base goes first, or the series would do its work at a cost
-            return [*((series,) for series, _ in rivals), *whole]
-        # Either of a pair can do the other's work, so each has a maximum with the other flat.
-        return [*rivals] or whole * joint.programs.is_large
-
-    def _without_spread(self, marginal: Quadrature) -> Computed:
-        """For a scale of zero, where all units share their nodes and so the errors of the rule.
-
-        A series has then nothing to gain but those errors, so it starts flat and on a finer rule.
-        """
-        joint = marginal.joint
-        chosen = [bool(x.series and x.series.auto) for x in joint.sites.samples]
-        strengths = np.where(chosen, smoothness.STRONGEST, joint.programs.strengths)
-        self.set_strengths(strengths)
-        return marginal.finer.finer.of(joint.with_programs(strengths=strengths))
-
-    def _smoothed(self, marginal: Computed, flat: int | None) -> tuple[Analysis, smoothness.Search]:
-        """The maximum under the best smoothness, with the strongest at any site ``flat``."""
-        joint, free, search = marginal.joint, self.progress.state.free, smoothness.Search()
-        strengths = np.array(joint.programs.strengths)
-        if flat is not None:
-            strengths[flat] = smoothness.STRONGEST
-        else:
-            for series, _ in smoothness.rivals(joint):
-                strengths[series] = self.joint.programs.strengths[series]
-        marginal = marginal.of(joint.with_programs(strengths=strengths))
-        directions, vectors = directions_of(marginal, free, self.rng), joint.packing.dim > 1
-
-        def analysed(marginal: Computed) -> Analysis:
-            found = by_score_squares(marginal, directions, self._units)
-            self._units = found.information.scale if vectors else None  # which are costly there
-            return found
-
-        marginal = self.unchecked(
-            marginal, free, curvature_of(analysed(marginal)) if vectors else None
-        )
-        if flat is None:  # so many params outrun the climb's own idea of their curvature
-            marginal = self.unchecked(marginal, free, curvature_of(analysed(marginal)))
-        analysis, retries = analysed(marginal), _RETRIES * (flat is None)
-        while (changed := search.retuned(analysis, flat)) or (
-            retries and not smoothness.is_near(analysis)
-        ):
-            retries, changed = retries - (not changed), changed or analysis
-            assert isinstance(changed.marginal, Computed)
-            marginal = self.unchecked(changed.marginal, free, curvature_of(changed))
-            analysis = analysed(marginal)
-        return analysis, search
 
     def unchecked(
         self, marginal: Computed, free: np.ndarray, curvature: Curvature | None = None

@@ -13,7 +13,7 @@ from numpyro_fourier.almond.marginal.computed import Computed
 from numpyro_fourier.almond.marginal.langevin.likelihood import Langevin
 from numpyro_fourier.almond.marginal.protocol import GOAL, Marginal, Value
 from numpyro_fourier.almond.mcmc.draws import Chains, Mixing
-from numpyro_fourier.almond.optim import restarts, smoothness, tolerances, verdict
+from numpyro_fourier.almond.optim import restarts, smoothness, stages, tolerances, verdict
 from numpyro_fourier.almond.optim.analysis import Analysis, analyse, by_score_squares, directions_of
 from numpyro_fourier.almond.optim.approach import Approach
 from numpyro_fourier.almond.optim.boundaries import Findings, check_boundaries
@@ -138,7 +138,7 @@ class _Maximiser:
         if search.retuned or (drawn and not self.refit and analysis.is_beyond(settled)):
             analysis = self.analysed(marginal, search.goal)
         if not self.refit and approach.recoupled(marginal.theta) and going:
-            return approach.first()
+            return stages.first(approach)
         chains, mixing = None, Mixing(np.nan, None)
         if drawn and not self.refit:
             chains, mixing = approach.keep(marginal, own=True)
@@ -183,7 +183,7 @@ class _Maximiser:
 def maximise(approach: Approach, goal: Goal, refit: bool = False) -> Maximum:
     """Go on from the approach's state, on the host."""
     maximiser = _Maximiser(approach, refit)
-    search = maximiser.examined(approach.first(), goal)
+    search = maximiser.examined(stages.first(approach), goal)
     while True:
         marginal = search.analysis.marginal
         confirm = not refit and isinstance(marginal, Langevin)

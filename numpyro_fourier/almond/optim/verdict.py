@@ -218,7 +218,8 @@ def caveats(found: Findings, entries: Entries, own_estimates: bool = False) -> l
         elif _lacks_points(found.analysis):
             advice = _FEW_POINTS
         texts.append(
-            f"The standard errors are rough: they have a {kind} error of up to {noise:.1%}. {advice}"
+            f"The standard errors are rough: they have a {kind} error of up to {noise:.1%}. "
+            + advice
         )
     return texts
 
