@@ -5,6 +5,7 @@ electricity_long.csv of the Python package xlogit has them.
 """
 
 import argparse
+import functools
 import re
 import sys
 import time
@@ -12,7 +13,7 @@ import time
 import jax
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import special, stats
 
 import numpyro_fourier as nf
 from benchmarks import almond_paper
@@ -22,8 +23,11 @@ from problems.normal_means import distances, empirical_cdf
 
 COMPONENTS = (1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8)  # each from a start of its own
 EM_STEPS = 200
-HELD_OUT, TRUE_DRAWS = 4000, 20_000
-AXIS = np.linspace(-9, 11, 161)
+HELD_OUT, TRUE_DRAWS = 4000, 4_000_000
+# The cells widen far out, where they need only follow the noise about a long tail's rows.
+EDGES = np.r_[np.arange(-60, -12, 0.4), np.arange(-12, 12, 0.125), np.arange(12, 60, 0.4)]
+AXIS, AREAS = (EDGES[1:] + EDGES[:-1]) / 2, np.outer(np.diff(EDGES), np.diff(EDGES))
+GRID = np.stack(np.meshgrid(AXIS, AXIS, indexing="ij"), -1)
 PRIORS = {"learned": nf.learned_prior, "normal": joint_priors.correlated_normal}
 ALMOND = nf.ALMOND(joint_priors.noisy_vectors)
 
@@ -57,18 +61,26 @@ def extreme_deconvolution(x, rng):
     return max(fits, key=lambda fit: fit[0](x).sum() - fit[1] / 2 * np.log(len(x)))[0]
 
 
+@functools.cache
+def true_masses(truth):
+    if truth == "Student's t, 5 df":  # whose farthest rows no draws would reach
+        return stats.multivariate_t(shape=joint_priors.COVARIANCE * 3 / 5, df=5).pdf(GRID) * AREAS
+    draws = TRUTHS[truth](np.random.default_rng(0), TRUE_DRAWS)
+    return np.histogram2d(*draws.T, EDGES)[0] / TRUE_DRAWS
+
+
+def log_marginal(x, masses):
+    first, second = stats.norm.pdf(x.T[..., None], AXIS, NOISE)
+    return np.log((first @ masses * second).sum(1))
+
+
 def compared(truth, seed):
     """The divergences of both from the true marginal, the seconds, and whether ours converged."""
     rng = np.random.default_rng(seed)
     x, new = joint_priors.simulate(truth, rng), joint_priors.simulate(truth, rng, HELD_OUT)
-    true = joint_priors.log_marginal(new, TRUTHS[truth](rng, TRUE_DRAWS), 1 / TRUE_DRAWS)
-    started = time.perf_counter()
-    fit = ALMOND.fit(jax.random.key(seed), x, progress_bar=False)
-    seconds = time.perf_counter() - started
-    grid = np.stack(np.meshgrid(AXIS, AXIS, indexing="ij"), -1)
-    masses = np.exp(np.asarray(fit.distribution("u").log_prob(grid), float)) * np.diff(AXIS)[0] ** 2
-    first, second = np.exp(-(((new.T[..., None] - AXIS) / NOISE) ** 2) / 2)
-    ours = np.log((first @ masses * second).sum(1) / (2 * np.pi * NOISE**2))
+    fit, seconds = _timed(ALMOND, seed, x)
+    masses = np.exp(np.asarray(fit.distribution("u").log_prob(GRID), float)) * AREAS
+    true, ours = log_marginal(new, true_masses(truth)), log_marginal(new, masses)
     theirs = extreme_deconvolution(x, rng)(new)
     found = (true - ours).mean(), (true - theirs).mean(), seconds, fit.converged
     print(truth, seed, np.round(found, 4), file=sys.stderr)

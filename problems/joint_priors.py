@@ -9,6 +9,7 @@ from scipy import special, stats
 import numpyro_fourier as nf
 
 NOISE = 0.6
+COVARIANCE = np.array([[1, 0.5], [0.5, 0.89]])
 
 
 def _clusters(rng, n):
@@ -32,7 +33,7 @@ def _ring(rng, n):
 
 
 def _normal(rng, n):
-    return rng.multivariate_normal([0, 0], [[1, 0.5], [0.5, 0.89]], n)
+    return rng.multivariate_normal([0, 0], COVARIANCE, n)
 
 
 def _triangle(rng, n):
@@ -62,15 +63,6 @@ TRUTHS = {
 
 def simulate(truth, rng, n=1000):
     return rng.normal(TRUTHS[truth](rng, n), NOISE)
-
-
-def log_marginal(x, points, masses):
-    """Of noisy rows, under a prior that has these masses at these points."""
-    found = []
-    for rows in np.array_split(x, 1 + len(x) * len(points) // 2**22):
-        squares = (rows**2).sum(1)[:, None] + (points**2).sum(1) - 2 * rows @ points.T
-        found.append(special.logsumexp(-squares / (2 * NOISE**2), 1, masses))
-    return np.concatenate(found) - np.log(2 * np.pi * NOISE**2)
 
 
 def noisy_vectors(x):
