@@ -18,6 +18,7 @@ _DEGREES = 6  # of the proposal's Student's t, whose tails cover those that a pr
 _WANTED = 600  # effective draws that a typical unit may expect of the wide proposal
 _NARROW = 1 / 16  # the share of those draws, below which a unit brings its own
 _FEWEST_OWN, _MOST_OWN = 16, 256
+_THINNEST = 1e-12  # eigenvalue of a correlation matrix, below which rounding may leave it no root
 _AT_ONCE = 2**21  # numbers
 
 
@@ -25,10 +26,20 @@ def size(level: int) -> int:
     return _FIRST * 2**level
 
 
+def _covariance(units: Placement) -> np.ndarray:
+    return np.cov(units.mean.T, ddof=0) + (units.factor @ units.factor.mT).mean(0)
+
+
+def _has_volume(units: Placement) -> bool:
+    """A climb may try a prior whose correlation matrix is singular."""
+    sd = np.sqrt((covariance := _covariance(units)).diagonal())
+    usable = np.isfinite(covariance).all() and sd.all()
+    return bool(usable and np.linalg.eigvalsh(covariance / np.outer(sd, sd))[0] > _THINNEST)
+
+
 def _overall(units: Placement) -> Placement:
     """The mean and covariance of the posteriors' mixture, which are about the prior's."""
-    covariance = np.cov(units.mean.T, ddof=0) + (units.factor @ units.factor.mT).mean(0)
-    return Placement(units.mean.mean(0)[None], np.linalg.cholesky(covariance)[None])
+    return Placement(units.mean.mean(0)[None], np.linalg.cholesky(_covariance(units))[None])
 
 
 def _grid(units: Placement, level: int) -> Grid:
@@ -51,6 +62,8 @@ def on_grid(units: Placement, level: int) -> Rule:
 
 def grid_resolves(units: Placement, level: int) -> bool:
     """Whether every posterior spreads over enough cells."""
+    if not _has_volume(units):
+        return False
     grid = _grid(units, level)
     cells = np.diff(grid.ends, axis=0) / (grid.count - 1) * np.cosh(grid.scaled(units.mean))
     in_cells = np.linalg.solve(grid.root, units.factor) / cells[..., None]
@@ -72,7 +85,7 @@ def _expected(units: Placement, level: int) -> np.ndarray:
 
 
 def draws_resolve(units: Placement, level: int) -> bool:
-    return bool(np.median(_expected(units, level)) > _WANTED)
+    return _has_volume(units) and bool(np.median(_expected(units, level)) > _WANTED)
 
 
 def _standard_t(count: int, dim: int, seed: int) -> np.ndarray:
