@@ -144,6 +144,12 @@ def observed(
     found = axes.in_basis(matrix, error)
     # Again along the eigenvectors just found: by a far cheaper rule if there is one, then finely.
     attempts = [(used, fine)] * (4 * used.cost < fine.cost) + ([(fine, check)] if check else [])
+    if costly and refinable and not attempts:
+        # Only the error again. Along the first axes, that of firm directions swamps the weak ones.
+        floor, axes = axes.in_basis(matrix, least)[1], _Axes(found[0], directions, complete)
+        matrix, floor = (axes.axes.T @ x @ axes.axes for x in (found[0], floor))
+        error = np.maximum(abs(matrix @ signs - axes.probe(fine, signs)), floor.diagonal())
+        return axes.in_basis(matrix, error) if np.isfinite(error).all() else found
     for rule, against in attempts * refinable:
         listed = axes.axes[: directions.reported or None]
         if _relative_error(matrix + np.diag(least), error, listed) < _GOOD:
