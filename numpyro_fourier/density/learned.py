@@ -20,7 +20,7 @@ from numpyro_fourier.density.distribution import FourierBasis
 from numpyro_fourier.density.multivariate import with_moments
 from numpyro_fourier.density.spline import CENTRES, SplineTransform
 from numpyro_fourier.density.supports import is_decreasing
-from numpyro_fourier.density.warped import NUM_RADIAL, WarpedNormal
+from numpyro_fourier.density.warped import NUM_RADIAL, SkewedMargins, WarpedNormal
 
 _NUM_FREQS = 12  # more than noisy data resolve, so that the smoothness sets the detail
 # The normal score at which the warp's slope starts to level off, so that all moments are finite.
@@ -31,6 +31,8 @@ _LEAST_SLOPE = 0.05
 _MOST_BEND = 1.2
 # Past this a vector's base is a thinner crescent than noisy data could show, or a rule follow.
 _MOST_SKEW = 5.0
+# A margin's short tail keeps a tenth of its width, so that no value is impossible.
+_MOST_MARGIN_SKEW = 0.9
 # Normal scores for a trapezoidal rule, with several to the shortest wave of the series.
 _SCORES = np.linspace(-9.0, 9.0, 257)
 # For each length of a vector, the highest frequency along an axis, and in a pair of axes. The pairs
@@ -96,14 +98,29 @@ def _check_dim(dim: Any) -> None:
         )
 
 
+def _avoid_singular(name: str, corr_root: Array) -> None:
+    """The log density of LKJ(2), a boundary-avoiding prior as in Chung and others (2015).
+
+    Weak data often put a larger matrix's maximum where it is singular. A prior has no density
+    there, and a thin one could gain from the pattern of importance sampling's points.
+    """
+    cost = dist.Unit(2 * jnp.log(corr_root.diagonal()).sum())
+    global_sites.global_sample(
+        f"{name}_corr_penalty", cost, jnp.empty((0,)), is_auxiliary=True, is_penalty=True
+    )
+
+
 def _vector(name: str, prefix: str, dim: int, standardize: bool) -> dist.Distribution:
-    mean, root = np.zeros(dim), np.eye(dim)
+    mean, sd, corr_root = np.zeros(dim), np.ones(dim), np.eye(dim)
     if not standardize:
         declare = global_sites.global_param
         mean = declare(f"{name}_{prefix}mean", jnp.zeros(dim))
         sd = declare(f"{name}_{prefix}sd", jnp.ones(dim), constraint=constraints.positive)
         corr = declare(f"{name}_{prefix}corr", jnp.eye(dim), constraint=constraints.corr_matrix)
-        root = sd[:, None] * jnp.linalg.cholesky(corr)
+        corr_root = jnp.linalg.cholesky(corr)
+        if dim > 2:
+            _avoid_singular(name, corr_root)
+    root = sd[:, None] * corr_root
     half = cube.axes_and_pairs(dim, *_ORDERS[dim])
     free = global_sites.global_param(f"{name}_coefs", jnp.zeros((len(half), 2)), nuisance=True)
     # Conjugates at the negative frequencies make the series real. It fits as well as a complex one,
@@ -114,13 +131,18 @@ def _vector(name: str, prefix: str, dim: int, standardize: bool) -> dist.Distrib
     # Frequencies multiply with their length here, so the penalty must grow faster than on a line.
     cubes = np.linalg.norm(frequencies, axis=1, keepdims=True) ** 3
     declare_penalty(name, jnp.sum(cubes * coefs**2), "auto", True)
-    sizes = np.r_[np.ones(dim), 1 + np.arange(NUM_RADIAL)]
+    # Beyond a plane the series has too few frequencies to skew the margins of correlated entries.
+    sizes = np.r_[np.ones(dim), 1 + np.arange(NUM_RADIAL), np.ones(dim * (dim > 2))]
     shape = global_sites.global_param(f"{name}_base_coefs", jnp.zeros(len(sizes)), nuisance=True)
     declare_penalty(f"{name}_base", jnp.sum((sizes * shape) ** 2), "auto", True, base_of=name)
     if global_sites.is_flat.get():
         return dist.MultivariateNormal(mean, scale_tril=root, validate_args=False)
-    bend = shape[:dim] / jnp.sqrt(1 + jnp.sum((shape[:dim] / _MOST_SKEW) ** 2))
-    base = partial(WarpedNormal, skew=bend, radial=shape[dim:])
+    bend, radial, skews = jnp.split(shape, [dim, dim + NUM_RADIAL])
+    bend, margins = bend / jnp.sqrt(1 + jnp.sum((bend / _MOST_SKEW) ** 2)), None
+    if skews.size:  # which the penalty takes to be correlated as the entries are
+        skews = _MOST_MARGIN_SKEW * jnp.tanh((corr_root * skews).sum(-1) / _MOST_MARGIN_SKEW)
+        margins = SkewedMargins(skews, jnp.asarray(corr_root))
+    base = partial(WarpedNormal, skew=bend, radial=radial, margins=margins)
     return with_moments(coefs, frequencies, mean, root, base)
 
 
@@ -160,7 +182,8 @@ def learned_prior(
     ``f"{name}_coefs"`` and ``f"{name}_base_coefs"`` hold its shape.
 
     For a vector it is a :class:`MultivariateFourierBasis` on a warped multivariate normal. Its
-    mean and sd are then vectors, and ``f"{name}_corr"`` is its correlation matrix.
+    mean and sd are then vectors, and ``f"{name}_corr"`` is its correlation matrix. From three
+    dimensions a weak penalty keeps that matrix from turning singular.
 
     Args:
         name: The prefix of the sites' names.

@@ -1,12 +1,12 @@
 """A multivariate normal with a skew and a radial profile of its own, as a learned prior's base.
 
 A standard normal vector is stretched along its radius, bent in one direction, and mapped linearly.
-Neither warp favours an axis, and both have closed forms each way.
+Neither warp favours an axis. Its margins may also be skewed. All have closed forms each way.
 """
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,34 @@ _FARTHEST = 1e6  # sds, whose fourth power does not overflow
 _SIDE, _REACH, _POINTS, _WIDER = 65, 5.5, 4096, 1.2
 
 
+class SkewedMargins(NamedTuple):
+    """A bend of each entry of ``root @ y``, given as a map of the whitened ``y`` itself.
+
+    An entry's slope goes from ``1 - skew`` in its lower tail to ``1 + skew`` in its upper one.
+    """
+
+    skew: Array
+    root: Array  # of the entries' correlation matrix
+
+    def _shift(self, entries: Array) -> Array:
+        shift = self.skew * (jnp.sqrt(_ROUNDED**2 + entries**2) - math.hypot(_ROUNDED, 1))
+        return _dot(_inverse(self.root, shift.dtype), shift[..., None, :])
+
+    def bent(self, y: Array) -> Array:
+        return y + self._shift(_dot(self.root, y[..., None, :]))
+
+    def unbent(self, y: Array) -> tuple[Array, Array]:
+        """And the log of this map's Jacobian determinant."""
+        moved = _dot(self.root, y[..., None, :]) + self.skew * math.hypot(_ROUNDED, 1)
+        share = 1 - self.skew**2
+        height = jnp.sqrt(moved**2 + _ROUNDED**2 * share)
+        entries = (moved - self.skew * height) / share
+        slopes = (1 - self.skew * moved / height) / share
+        return y - self._shift(entries), jnp.log(slopes.prod(-1))
+
+
 class WarpedNormal(dist.Distribution):
-    """The zeros of ``skew`` and ``radial`` give a multivariate normal."""
+    """The zeros of ``skew`` and ``radial``, with no ``margins``, give a multivariate normal."""
 
     arg_constraints = {
         "loc": constraints.real_vector,
@@ -43,10 +69,19 @@ class WarpedNormal(dist.Distribution):
         "radial": constraints.real_vector,
     }
     reparametrized_params = list(arg_constraints)
+    pytree_data_fields = (*arg_constraints, "margins")
     support = constraints.real_vector
 
-    def __init__(self, loc: Any, scale_tril: Any, skew: Any, radial: Any) -> None:
+    def __init__(
+        self,
+        loc: Any,
+        scale_tril: Any,
+        skew: Any,
+        radial: Any,
+        margins: SkewedMargins | None = None,
+    ) -> None:
         self.loc, self.scale_tril, self.skew, self.radial = loc, scale_tril, skew, radial
+        self.margins = margins
         super().__init__(np.shape(loc)[:-1], np.shape(loc)[-1:], validate_args=False)
 
     def _stretches(self) -> list[tuple[Array, Array, Array]]:
@@ -76,6 +111,9 @@ class WarpedNormal(dist.Distribution):
         """The standard normal vector, and the log of this map's Jacobian determinant."""
         (y, log_det), (share, typical) = whitened(self, value), self._bend()
         y, dim = jnp.clip(y, -_FARTHEST, _FARTHEST), y.shape[-1]
+        if self.margins:
+            y, log_slope = self.margins.unbent(y)
+            log_det += log_slope
         square, rise = self._squared_height(y, share)
         height = jnp.sqrt(square)
         y -= self.skew * (height - typical)[..., None]
@@ -97,7 +135,9 @@ class WarpedNormal(dist.Distribution):
         y = z * jnp.sqrt(ratio)[..., None] - self.skew * typical[..., None]
         square, rise = self._squared_height(y, share)
         height = square * _solved((1 - share * _dot(self.skew, self.skew)) * square, -2 * rise)
-        return self.loc + _dot(self.scale_tril, (y + self.skew * height[..., None])[..., None, :])
+        y += self.skew * height[..., None]
+        y = self.margins.bent(y) if self.margins else y
+        return self.loc + _dot(self.scale_tril, y[..., None, :])
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         z, log_det = self.to_normal(jnp.asarray(value))
@@ -110,10 +150,13 @@ class WarpedNormal(dist.Distribution):
 def whitened(base: Any, value: Array) -> tuple[Array, Array]:
     """With the ``loc`` and ``scale_tril`` undone, and the log of that map's determinant."""
     root = jnp.asarray(base.scale_tril, value.dtype)
-    identity = jnp.broadcast_to(jnp.eye(value.shape[-1], dtype=value.dtype), root.shape)
-    inverse = solve_triangular(root, identity, lower=True)
     log_det = -jnp.log(jnp.diagonal(root, 0, -2, -1)).sum(-1)
-    return _dot(inverse, (value - base.loc)[..., None, :]), log_det
+    return _dot(_inverse(root, value.dtype), (value - base.loc)[..., None, :]), log_det
+
+
+def _inverse(root: Array, dtype: Any) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(root.shape[-1], dtype=dtype), root.shape)
+    return solve_triangular(jnp.asarray(root, dtype), identity, lower=True)
 
 
 def _dot(x: Any, y: Any) -> Any:

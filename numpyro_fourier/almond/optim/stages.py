@@ -153,7 +153,8 @@ def _smoothed(
     strengths = np.array(joint.programs.strengths)
     if flat is not None:
         strengths[flat] = smoothness.STRONGEST
-    else:
+    elif joint.packing.dim <= 2:
+        # Longer vectors go on from a flat series: a free one would fit the pattern of their points.
         for series, _ in smoothness.rivals(joint):
             strengths[series] = approach.joint.programs.strengths[series]
     marginal = marginal.of(joint.with_programs(strengths=strengths))
