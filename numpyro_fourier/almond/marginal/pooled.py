@@ -48,6 +48,7 @@ class Pooled(Computed):
     expansion: Expansion | None = None  # without one, the matrix follows the direct params
     spread: float = 0.0  # the prior's effective number of points, when they were made
     renewals: int = 0
+    redrawn: bool = False  # whether the most draws that can be afforded have had a second try
 
     @property
     def _in_a_plane(self) -> bool:
@@ -176,11 +177,15 @@ class Pooled(Computed):
             own = found._own
         elif (own := self._own.at(theta, rng)).objective == -math.inf:
             return own
-        return _anew(own, self.free, self.direct, self.level)
+        return self._about(own)
+
+    def _about(self, own: Quadrature) -> Computed:
+        found = _anew(own, self.free, self.direct, self.level)
+        return replace(found, redrawn=True) if self.redrawn and isinstance(found, Pooled) else found
 
     def renewed(self) -> Any:
         """Well before a step would need it, since new points' noise could hide that step's gain."""
-        return self if self._serves(1 / 2) else _anew(self._own, self.free, self.direct, self.level)
+        return self if self._serves(1 / 2) else self._about(self._own)
 
     def value_at(self, theta: np.ndarray, rng: Rng, goal: float) -> Value:
         """Far away, the units' own nodes cost less than new points."""
@@ -212,18 +217,37 @@ class Pooled(Computed):
             return Value(self, IMPOSSIBLE, 0.0, None)
         return terms.total(self, self.finer.integrals, self.error(), None)
 
+    def _is_accurate(self, axes: np.ndarray) -> bool:
+        change = (self.finer.gradient - self.gradient) @ axes
+        near = np.linalg.norm(change) * share_of_noise(len(change)) < _ACCURATE.shift
+        return near and self.error() < (_ACCURATE.nats if self._in_a_plane else _TOLERABLE)
+
+    def _better(self, axes: np.ndarray) -> "Pooled | None":
+        """Points that would serve better here, if any are needed and affordable."""
+        if self._is_accurate(axes) or self.error() == math.inf:
+            return None
+        if _affords(self.source, self.direct, self.level + 2):
+            return self.finer._expanded()
+        if self._in_a_plane or self.redrawn:
+            return None
+        # These were placed by coarser ones, at params that had gained from those ones' pattern.
+        found = _made(self.finer._own, self.finer.position, self.free, self.direct, self.level)
+        return replace(found, redrawn=True)._expanded()
+
     def checked(self, axes: np.ndarray) -> Any:
         if self.objective == -math.inf:
             return None
-        if self.expansion and self.expansion.size(self.theta) > SETTLED:
-            if self.renewals < MOST_RENEWALS:
-                return replace(self._remade(self.theta), renewals=self.renewals + 1)._expanded()
-        change = (self.finer.gradient - self.gradient) @ axes
-        near = np.linalg.norm(change) * share_of_noise(len(change)) < _ACCURATE.shift
-        if near and self.error() < (_ACCURATE.nats if self._in_a_plane else _TOLERABLE):
+        unsettled = self.expansion and self.expansion.size(self.theta) > SETTLED
+        if unsettled and self.renewals < MOST_RENEWALS:
+            # Draws have far more error than an expansion, and new ones bring a new expansion.
+            better = None if self._in_a_plane or self.redrawn else self._better(axes)
+            return (
+                better or replace(self._remade(self.theta), renewals=self.renewals + 1)._expanded()
+            )
+        if self._is_accurate(axes):
             return self
-        if _affords(self.source, self.direct, self.level + 2) and self.error() < math.inf:
-            return self.finer._expanded()
+        if better := self._better(axes):
+            return better
         # No other method would do better than the last points, and the verdict sees their error.
         if self._in_a_plane:
             return self if self.error() < _TOLERABLE else tabulated(self._own.placed(), self.free)
@@ -267,7 +291,7 @@ def _made(
 def _anew(source: Quadrature, free: np.ndarray, direct: np.ndarray, least: int) -> Computed:
     """At the first level that serves, or else the source itself."""
     resolves = pools.grid_resolves if source.dim == 2 else pools.draws_resolve
-    for level in range(least, _LEVELS):
+    for level in range(least, _LEVELS if pools.has_volume(source.local) else 0):
         if _affords(source, direct, level + 1) and resolves(source.local, level):
             signs = np.random.default_rng(0).choice(
                 [-1.0, 1.0], (_TYPICAL, *source.local.mean.shape)

@@ -30,7 +30,7 @@ def _covariance(units: Placement) -> np.ndarray:
     return np.cov(units.mean.T, ddof=0) + (units.factor @ units.factor.mT).mean(0)
 
 
-def _has_volume(units: Placement) -> bool:
+def has_volume(units: Placement) -> bool:
     """A climb may try a prior whose correlation matrix is singular."""
     sd = np.sqrt((covariance := _covariance(units)).diagonal())
     usable = np.isfinite(covariance).all() and sd.all()
@@ -62,8 +62,6 @@ def on_grid(units: Placement, level: int) -> Rule:
 
 def grid_resolves(units: Placement, level: int) -> bool:
     """Whether every posterior spreads over enough cells."""
-    if not _has_volume(units):
-        return False
     grid = _grid(units, level)
     cells = np.diff(grid.ends, axis=0) / (grid.count - 1) * np.cosh(grid.scaled(units.mean))
     in_cells = np.linalg.solve(grid.root, units.factor) / cells[..., None]
@@ -71,41 +69,50 @@ def grid_resolves(units: Placement, level: int) -> bool:
 
 
 def _log_t(parts: Placement, x: np.ndarray) -> np.ndarray:
-    """For each of these Student's t, at each row."""
-    dim, standard = x.shape[1], (x - parts.mean[:, None]) @ np.linalg.inv(parts.factor).mT
-    peak = stats.multivariate_t(np.zeros(dim), df=_DEGREES).logpdf(np.zeros(dim))
-    logs = np.log1p(np.einsum("pnd,pnd->pn", standard, standard) / _DEGREES)
-    return (peak - parts.log_volume())[:, None] - (_DEGREES + dim) / 2 * logs
+    """For each of these products of Student's t, at each row."""
+    standard = (x - parts.mean[:, None]) @ np.linalg.inv(parts.factor).mT
+    logs = np.log((1 + standard**2 / _DEGREES).prod(-1))
+    peak = x.shape[1] * stats.t.logpdf(0.0, _DEGREES)
+    return (peak - parts.log_volume())[:, None] - (_DEGREES + 1) / 2 * logs
+
+
+def _wide(units: Placement) -> Placement:
+    """As ``_overall``, along the axes on which the data say most, and in that order.
+
+    Sobol points are far more even along a few axes than along any mixture of them all.
+    """
+    (middle,), (root,) = _overall(units)
+    means = np.linalg.solve(root, (units.mean - middle).T)
+    return Placement(middle[None], (root @ np.linalg.eigh(means @ means.T)[1][:, ::-1])[None])
 
 
 def _expected(units: Placement, level: int) -> np.ndarray:
     """Each unit's effective draws from the overall proposal, were that level across the unit."""
     volumes = units.log_volume() + units.mean.shape[1] / 2 * math.log(4 * math.pi)
-    return size(level) * np.exp(_log_t(_overall(units), units.mean)[0] + volumes)
+    return size(level) * np.exp(_log_t(_wide(units), units.mean)[0] + volumes)
 
 
 def draws_resolve(units: Placement, level: int) -> bool:
-    return _has_volume(units) and bool(np.median(_expected(units, level)) > _WANTED)
+    return bool(np.median(_expected(units, level)) > _WANTED)
 
 
 def _standard_t(count: int, dim: int, seed: int) -> np.ndarray:
-    points = qmc.Sobol(dim + 1, seed=seed).random_base2(math.ceil(math.log2(count)))[:count]
-    points = np.clip(points, epsilon := 2.0**-40, 1 - epsilon)
-    return special.ndtri(points[:, 1:]) * np.sqrt(
-        _DEGREES / stats.chi2.ppf(points[:, :1], _DEGREES)
-    )
+    points = qmc.Sobol(dim, seed=seed).random_base2(math.ceil(math.log2(count)))[:count]
+    return special.stdtrit(_DEGREES, np.clip(points, epsilon := 2.0**-40, 1 - epsilon))
 
 
 def drawn(units: Placement, level: int) -> Rule:
-    """Owen and Zhou's deterministic mixture, of one wide t and one for each unit that needs it."""
+    """Owen and Zhou's deterministic mixture, of one wide t and one for each of the neediest units.
+
+    Each has a run of Sobol points as long as a power of 2, since only those are balanced.
+    """
     total, dim, expected = size(level), units.mean.shape[1], _expected(units, level)
-    needy = np.argsort(expected)[
-        : min((expected < _NARROW * total).sum(), total // 2 // _FEWEST_OWN)
-    ]
-    each = min(_MOST_OWN, total // 2 // max(len(needy), 1))
+    share = total / 2 / max((expected < _NARROW * total).sum(), 1)
+    each = int(np.clip(2 ** math.floor(math.log2(share)), _FEWEST_OWN, _MOST_OWN))
+    needy = np.argsort(expected)[: total // 2 // each]
     counts = np.r_[total - each * len(needy), np.full(len(needy), each)]
     parts = Placement(
-        *(np.concatenate([a, b[needy]]) for a, b in zip(_overall(units), units, strict=True))
+        *(np.concatenate([a, b[needy]]) for a, b in zip(_wide(units), units, strict=True))
     )
     part = np.repeat(np.arange(len(counts)), counts)
     x = Placement(parts.mean[part], parts.factor[part]).own(_standard_t(total, dim, level))
