@@ -149,7 +149,8 @@ class Quadrature(Computed):
 
     def unit_scores(self, basis: np.ndarray, steps: np.ndarray) -> np.ndarray:
         joint, theta = self.joint, self.theta
-        costly = joint.sites.has_series and basis.shape[1] * self.cost > _WORTH_COMPILING
+        series = joint.sites.has_series and not joint.programs.flat
+        costly = series and basis.shape[1] * self.cost > _WORTH_COMPILING
         if not (costly and self.fits_on_host(self.level) and prior.is_shared(joint, theta)):
             return super().unit_scores(basis, steps)
         shares = self.shares

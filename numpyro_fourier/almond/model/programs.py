@@ -169,9 +169,8 @@ class Programs:
             self.prepare(_tangents, theta, z, z)
         self.prepare(_curvatures, theta, z, theta, z)
         if z:
-            self.prepare(
-                _redraws, theta, z, np.zeros((0, 2), np.uint32), np.zeros((0, len(z)), bool)
-            )
+            seeds, fresh = np.zeros((0, 2), np.uint32), np.zeros((0, len(z)), bool)
+            self.prepare(_redraws, theta, z, seeds, fresh, width=self._draws_at_once)
         self.prepare(_evaluations, np.zeros(0, np.int32), theta, z, width=self.capacity)
 
     def evaluate(self, theta: Array, z: Params, count: int, **options: Any) -> Any:
@@ -286,12 +285,18 @@ class Programs:
         needed = dce_jaxpr(whole.jaxpr, [True], instantiate=True)[0]
         return jaxpr_as_fun(ClosedJaxpr(needed, whole.consts))(*jax.tree.leaves(self), theta)[0]
 
+    @property
+    def _draws_at_once(self) -> int:
+        """A draw from a series takes a search for a root, too costly to pad a call with."""
+        return 1 if self.sites.has_series and self.sites.size * _SERIES > _LARGE_ROW else self.width
+
     def redraw(self, theta: Array, z: Params, seeds: Array, everything: bool = False) -> Params:
         """Draw from the prior the latents that can be proposed so, or else all that can be."""
         fresh = np.array([everything or site.drawable for site in self.sites.latents])
         if isinstance(theta, jax.Array):
             return jax.vmap(lambda z, seed: _redraw(self, theta, z, seed, fresh))(z, seeds)
-        return self.run(_redraws, _rows(theta, len(seeds)), z, seeds, _rows(fresh, len(seeds)))
+        rows = _rows(theta, len(seeds)), z, seeds, _rows(fresh, len(seeds))
+        return self.run(_redraws, *rows, width=self._draws_at_once)
 
     def gradient(self, fn: Callable, *inputs: Any) -> Any:
         """``jax.grad(fn, has_aux=True)`` in every input, in whichever mode the model allows."""
