@@ -259,6 +259,24 @@ def _by_chains_if_better(found: Analysis, goal: Goal, rule: StoppingRule) -> Ana
     return min(found, other, key=lambda x: x.solution.noise.max())
 
 
+def _by_squares_if_lost(found: Analysis) -> Analysis:
+    """Importance sampling's noise can pass for singularity, which BHHH then tells from the real."""
+    marginal, directions, observed, solution, penalties = found
+    noisy = marginal.integration == "importance" and marginal.joint.sites.has_series
+    if not (noisy and solution.singular.any()):
+        return found
+    blend = _blended(observed, with_score_squares(observed, marginal, directions.basis, penalties))
+    other = Analysis.of(marginal, directions, blend, penalties)
+    if other.solution.rank <= solution.rank:
+        return found
+    # BHHH may be far from the truth, so its error is at least how far the two disagree.
+    plain = _solve(observed._replace(matrix=observed.matrix.mean(0)[None]), directions)
+    own, theirs = (x.covariance.diagonal()[: directions.reported] for x in (other.solution, plain))
+    known = (own > 0) & (theirs > 0) & ~plain.singular
+    gap = abs(np.sqrt(theirs[known] / own[known]) - 1).max(initial=solution.mc_error)
+    return other._replace(solution=other.solution._replace(mc_error=float(gap)))
+
+
 def analyse(
     marginal: Marginal, free: np.ndarray, rng: Rng, goal: Goal, only_if_near: bool = False
 ) -> Analysis:
@@ -308,4 +326,4 @@ def analyse(
         return found._replace(solution=found.solution._replace(mc_error=error))
     if only_if_near and found.is_beyond(SETTLED_BY_NEWTON):
         return found
-    return _by_chains_if_better(found, goal, rule)
+    return _by_squares_if_lost(_by_chains_if_better(found, goal, rule))
