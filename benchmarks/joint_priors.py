@@ -110,17 +110,15 @@ def _timed(almond, seed, *args, **options):
 
 def poisson(seeds):
     almond = nf.ALMOND(joint_priors.poisson_rows)
-    print("| seed | KS | W1 | error of beta | seconds | converged |")
+    print("| seed | KS | W1 | their means over all margins | error of beta | seconds | converged |")
     for seed in seeds:
         args, beta = almond_paper.simulate_mixed(seed)
         fit, seconds = _timed(almond, seed, *args)
         draws = np.asarray(fit.distribution("u").sample(jax.random.key(0), (100_000,)))
-        ks, w1 = distances(empirical_cdf(draws[:, 0]), almond_paper.MARGIN.cdf)
+        found = np.array([distances(empirical_cdf(x), almond_paper.MARGIN.cdf) for x in draws.T])
+        cells = "{:.3f} | {:.3f} | {:.3f}, {:.3f}".format(*found[0], *found.mean(0))
         error = np.linalg.norm(fit.params["beta"] - beta)
-        print(
-            f"| {seed} | {ks:.3f} | {w1:.3f} | {error:.3f} | {seconds:.0f} | {fit.converged} |",
-            flush=True,
-        )
+        print(f"| {seed} | {cells} | {error:.3f} | {seconds:.0f} | {fit.converged} |", flush=True)
 
 
 def groups(seeds):
