@@ -1,5 +1,7 @@
 """Series in several dimensions inside models. Their accuracy over many data sets is a benchmark."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -14,7 +16,10 @@ from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from scipy import special, stats
 
 import numpyro_fourier as nf
+from numpyro_fourier.almond.marginal import pooled
 from numpyro_fourier.almond.marginal.pooled import Pooled
+from numpyro_fourier.almond.marginal.protocol import Information
+from numpyro_fourier.almond.optim import analysis
 from problems import joint_priors
 from tests.almond.judged import errors_of, fitted
 from tests.almond.models import KEY
@@ -107,12 +112,17 @@ def shifted(x, covariate, noise):
         numpyro.sample("x", dist.Normal(means, noise).to_event(1), obs=x)
 
 
-def test_three_dimensions_on_shared_draws():
+@pytest.fixture(scope="module")
+def in_space():
     """A few units are measured so well that they need draws of their own."""
     rng, noise = np.random.default_rng(0), np.where(np.arange(150) < 5, 0.25, 0.7)[:, None]
     u, covariate = joint_priors.TRUTHS["three clusters"](rng, 150), rng.normal(size=(150, 3))
     x = rng.normal(np.c_[u, u[:, 0] + rng.exponential(size=150)] + covariate, noise)
-    fit = fitted(shifted, x, covariate, noise)
+    return fitted(shifted, x, covariate, noise), x, covariate, noise
+
+
+def test_three_dimensions_on_shared_draws(in_space):
+    fit, x, covariate, noise = in_space
     assert fit.converged and fit.summary.integration == "importance"
     assert isinstance(fit._analysis.marginal, Pooled)
     assert all("errors are rough" in message for message in fit.summary.messages)
@@ -129,6 +139,39 @@ def test_three_dimensions_on_shared_draws():
     assert abs(fit.summary.log_likelihood - here) < 3 * fit.summary.log_likelihood_mcse + 0.02
     # With the prior held, the slope is at its maximum, and is a little better known.
     assert abs(above - below) / 2 < 0.1 and 1 < 2 * here - below - above < 1.3
+
+
+def test_the_most_draws_that_can_be_afforded_get_one_second_try(in_space, x64, monkeypatch):
+    first = replace(in_space[0]._analysis.marginal, redrawn=False)
+    monkeypatch.setattr(pooled, "_affords", lambda *_: False)
+    demanding = 1e3 * np.eye(len(first.theta))
+    second = first.checked(demanding)
+    assert second.level == first.level and second.checked(demanding) is second
+    assert not np.allclose(second.likelihoods.points, first.likelihoods.points)
+    assert_allclose(second.objective, first.objective, atol=0.3)
+
+
+def test_noise_does_not_pass_for_singularity_nor_singularity_for_noise(in_space, x64):
+    marginal, directions, found, solution, _ = in_space[0]._analysis
+
+    def with_noise(columns):
+        """In these of the coordinates, with an error as large as the information itself."""
+        basis, matrix = directions.basis[:, columns], found.matrix.mean(0)[np.ix_(columns, columns)]
+        bounded = directions.bounded[columns[columns < directions.reported]]
+        noisy = Information(
+            np.array([0 * matrix, 2 * matrix]), 0 * found.gradient[:, columns], found.scale[columns]
+        )
+        own = directions._replace(basis=basis, bounded=bounded)
+        lost = analysis.Analysis.of(marginal, own, noisy, analysis.penalties_of(marginal, basis))
+        assert lost.solution.singular.all()
+        return analysis._by_squares_if_lost(lost).solution
+
+    everything, count = np.arange(len(found.scale)), directions.reported
+    rescued = with_noise(everything)
+    ratios = np.sqrt(solution.covariance.diagonal() / rescued.covariance.diagonal())[:count]
+    assert not rescued.singular.any()
+    assert abs(ratios - 1).max() < min(1.1 * rescued.mc_error, 0.3)
+    assert list(np.flatnonzero(with_noise(np.r_[0, everything]).singular)) == [0, 1]
 
 
 def test_units_too_narrow_for_a_shared_grid_keep_their_own_nodes():

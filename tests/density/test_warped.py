@@ -112,3 +112,14 @@ def test_zero_nuisances_give_the_correlated_normal(dim, x64):
             density = prior(np.zeros(dim + 2 + dim * (dim > 2)), dim, 0.0, p_sd=sd, p_corr=corr)
         assert isinstance(density, nf.MultivariateFourierBasis) != flat
         assert_allclose(density.log_prob(y), exact, atol=2e-3)
+
+
+def test_the_correlations_have_a_penalty_from_three_dimensions(dtype):
+    def penalty(dim, **options):
+        params = {"p_corr": 0.2 * np.eye(dim) + 0.8}
+        trace = handlers.trace(handlers.substitute(nf.learned_prior, params))
+        site = trace.get_trace("p", dim, **options).get("p_corr_penalty")
+        return site and site["fn"].log_factor
+
+    assert penalty(2) is None and penalty(3, standardize=True) is None
+    assert_allclose(penalty(3), np.log(0.2**2 * 2.6), rtol=1e-5)
