@@ -267,13 +267,15 @@ def _by_squares_if_lost(found: Analysis) -> Analysis:
         return found
     blend = _blended(observed, with_score_squares(observed, marginal, directions.basis, penalties))
     other = Analysis.of(marginal, directions, blend, penalties)
-    if other.solution.rank <= solution.rank:
+    # Curvature that is upward beyond its noise is no noise, and BHHH could not show it.
+    if other.solution.rank <= solution.rank or solution.suspects.size:
         return found
     # BHHH may be far from the truth, so its error is at least how far the two disagree.
     plain = _solve(observed._replace(matrix=observed.matrix.mean(0)[None]), directions)
     own, theirs = (x.covariance.diagonal()[: directions.reported] for x in (other.solution, plain))
-    known = (own > 0) & (theirs > 0) & ~plain.singular
-    gap = abs(np.sqrt(theirs[known] / own[known]) - 1).max(initial=solution.mc_error)
+    firm = ~other.solution.singular & (own > 0)
+    ratios = np.sqrt(np.where(plain.singular, 0.0, theirs)[firm] / own[firm])
+    gap = abs(ratios - 1).max(initial=solution.mc_error)
     return other._replace(solution=other.solution._replace(mc_error=float(gap)))
 
 

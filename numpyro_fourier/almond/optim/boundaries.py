@@ -100,7 +100,10 @@ def _without_ridges(analysis: Analysis, here: Value, rng: Rng) -> Analysis:
         ends = analysis.theta_at(np.outer([1, -1], steps[bound.argmin()]))
         if any(here.marginal.value_at(x, rng, 1.0).gain_over(here)[0] > -_CLIFF for x in ends):
             break
-        analysis = analysis.solved(floor=2 * analysis.solution.least)
+        before, analysis = analysis.solution, analysis.solved(floor=2 * analysis.solution.least)
+        if analysis.marginal.integration == "importance":  # whose BHHH cannot show its own error
+            error = max(before.mc_error, analysis.solution.mc_error)
+            analysis = analysis._replace(solution=analysis.solution._replace(mc_error=error))
     return analysis
 
 
