@@ -99,12 +99,13 @@ def _check_dim(dim: Any) -> None:
 
 
 def _avoid_singular(name: str, corr_root: Array) -> None:
-    """The log density of LKJ(2), a boundary-avoiding prior as in Chung and others (2015).
+    """An LKJ log density, as a boundary-avoiding prior in the manner of Chung and others (2015).
 
     Weak data often put a larger matrix's maximum where it is singular. A prior has no density
-    there, and a thin one could gain from the pattern of importance sampling's points.
+    there, and a thin one could gain from the pattern of importance sampling's points. Each
+    further dimension gives chance one more way to thin it, and so adds a half to the exponent.
     """
-    cost = dist.Unit(2 * jnp.log(corr_root.diagonal()).sum())
+    cost = dist.Unit((len(corr_root) - 1) * jnp.log(corr_root.diagonal()).sum())
     global_sites.global_sample(
         f"{name}_corr_penalty", cost, jnp.empty((0,)), is_auxiliary=True, is_penalty=True
     )

@@ -151,15 +151,30 @@ def test_the_most_draws_that_can_be_afforded_get_one_second_try(in_space, x64, m
     assert_allclose(second.objective, first.objective, atol=0.3)
 
 
+def test_draws_are_doubled_for_noise_and_kept_at_the_last(in_space, x64, monkeypatch):
+    marginal = in_space[0]._analysis.marginal
+    own = marginal._own, marginal.free, marginal.direct, 0
+    monkeypatch.setattr(pooled, "_affords", lambda source, direct, level: level < 3)
+    monkeypatch.setattr(pooled.pools, "draws_resolve", lambda *_: True)
+    assert pooled._anew(*own).level == 0
+    monkeypatch.setattr(pooled, "_NOISY", 0.0)
+    assert pooled._anew(*own).level == 1
+    monkeypatch.setattr(pooled.pools, "draws_resolve", lambda *_: False)
+    assert pooled._anew(*own) is marginal._own
+    assert isinstance(pooled._anew(*own, again=True), Pooled)
+
+
 def test_noise_does_not_pass_for_singularity_nor_singularity_for_noise(in_space, x64):
     marginal, directions, found, solution, _ = in_space[0]._analysis
 
-    def with_noise(columns):
-        """In these of the coordinates, with an error as large as the information itself."""
+    def with_noise(columns, low=0.0, high=2.0):
+        """In these of the coordinates, with estimates that are these multiples of the truth."""
         basis, matrix = directions.basis[:, columns], found.matrix.mean(0)[np.ix_(columns, columns)]
         bounded = directions.bounded[columns[columns < directions.reported]]
         noisy = Information(
-            np.array([0 * matrix, 2 * matrix]), 0 * found.gradient[:, columns], found.scale[columns]
+            np.array([low * matrix, high * matrix]),
+            0 * found.gradient[:, columns],
+            found.scale[columns],
         )
         own = directions._replace(basis=basis, bounded=bounded)
         lost = analysis.Analysis.of(marginal, own, noisy, analysis.penalties_of(marginal, basis))
@@ -172,6 +187,10 @@ def test_noise_does_not_pass_for_singularity_nor_singularity_for_noise(in_space,
     assert not rescued.singular.any()
     assert abs(ratios - 1).max() < min(1.1 * rescued.mc_error, 0.3)
     assert list(np.flatnonzero(with_noise(np.r_[0, everything]).singular)) == [0, 1]
+    # Where noise leaves no curvature at all, nothing vouches for BHHH. A clear saddle stays one.
+    assert with_noise(np.array([0]), -1.0, 1.0).mc_error >= 1
+    saddle = with_noise(np.array([0]), -1.1, -1.0)
+    assert saddle.singular.all() and saddle.suspects.size
 
 
 def test_units_too_narrow_for_a_shared_grid_keep_their_own_nodes():

@@ -123,3 +123,4 @@ def test_the_correlations_have_a_penalty_from_three_dimensions(dtype):
 
     assert penalty(2) is None and penalty(3, standardize=True) is None
     assert_allclose(penalty(3), np.log(0.2**2 * 2.6), rtol=1e-5)
+    assert_allclose(penalty(5), 2 * np.log(0.2**4 * 4.2), rtol=1e-5)

@@ -30,6 +30,7 @@ _LEVELS, _MOST_ENTRIES = 6, 1.7e8  # the largest matrix takes 0.7 GB
 # Numbers that the model may evaluate for a matrix and its expansion. In a plane a table is at hand.
 _WORK_IN_A_PLANE, _WORK = 2e8, 1e10
 _ACCURATE, _TOLERABLE = Accuracy(0.05, 0.1), 0.3  # the last in nats, if there is no finer grid
+_NOISY = 1.0  # nats of draws' error, from which a climb would follow their pattern
 _TYPICAL = 4  # draws of each unit
 # Points serve a prior while they hold its mass to this share, and their effective number has not
 # fallen by this factor. With so many times the slack they still show where the posteriors are.
@@ -180,7 +181,7 @@ class Pooled(Computed):
         return self._about(own)
 
     def _about(self, own: Quadrature) -> Computed:
-        found = _anew(own, self.free, self.direct, self.level)
+        found = _anew(own, self.free, self.direct, self.level, again=True)
         return replace(found, redrawn=True) if self.redrawn and isinstance(found, Pooled) else found
 
     def renewed(self) -> Any:
@@ -288,16 +289,26 @@ def _made(
     return replace(found, spread=1 / (found._prior[0] @ found._prior[0]))
 
 
-def _anew(source: Quadrature, free: np.ndarray, direct: np.ndarray, least: int) -> Computed:
-    """At the first level that serves, or else the source itself."""
-    resolves = pools.grid_resolves if source.dim == 2 else pools.draws_resolve
-    for level in range(least, _LEVELS if pools.has_volume(source.local) else 0):
-        if _affords(source, direct, level + 1) and resolves(source.local, level):
-            signs = np.random.default_rng(0).choice(
-                [-1.0, 1.0], (_TYPICAL, *source.local.mean.shape)
-            )
+def _anew(
+    source: Quadrature, free: np.ndarray, direct: np.ndarray, least: int, again: bool = False
+) -> Computed:
+    """At the first level that serves, or else the source itself.
+
+    Less is asked of the most draws when they are made ``again``. Each unit's own would be far
+    slower and no better, and the check at the maximum has the last word.
+    """
+    if not pools.has_volume(source.local):
+        return source
+    draws, resolves = source.dim > 2, pools.draws_resolve if source.dim > 2 else pools.grid_resolves
+    levels = [k for k in range(least, _LEVELS) if _affords(source, direct, k + 1)]
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_TYPICAL, *source.local.mean.shape))
+    for level in levels:
+        lenient = again and draws and level == levels[-1]
+        if lenient or resolves(source.local, level):
             found = _made(source, source.local.own(signs), free, direct, level)
-            if found._serves(1 / 4) and found.objective > -math.inf:
+            if not (found._serves(1 / 2 if lenient else 1 / 4) and found.objective > -math.inf):
+                continue
+            if not draws or level == levels[-1] or np.linalg.norm(found._influences) < _NOISY:
                 return found._expanded()
     return source
 

@@ -104,7 +104,7 @@ def _standard_t(count: int, dim: int, seed: int) -> np.ndarray:
 def drawn(units: Placement, level: int) -> Rule:
     """Owen and Zhou's deterministic mixture, of one wide t and one for each of the neediest units.
 
-    Each has a run of Sobol points as long as a power of 2, since only those are balanced.
+    Each unit has a run of Sobol points as long as a power of 2, since only those are balanced.
     """
     total, dim, expected = size(level), units.mean.shape[1], _expected(units, level)
     share = total / 2 / max((expected < _NARROW * total).sum(), 1)
