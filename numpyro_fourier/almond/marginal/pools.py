@@ -107,7 +107,7 @@ def drawn(units: Placement, level: int) -> Rule:
     Each unit has a run of Sobol points as long as a power of 2, since only those are balanced.
     """
     total, dim, expected = size(level), units.mean.shape[1], _expected(units, level)
-    share = total / 2 / max((expected < _NARROW * total).sum(), 1)
+    share = total / 2 / max(int((expected < _NARROW * total).sum()), 1)
     each = int(np.clip(2 ** math.floor(math.log2(share)), _FEWEST_OWN, _MOST_OWN))
     needy = np.argsort(expected)[: total // 2 // each]
     counts = np.r_[total - each * len(needy), np.full(len(needy), each)]
