@@ -188,9 +188,9 @@ def test_noise_does_not_pass_for_singularity_nor_singularity_for_noise(in_space,
     assert abs(ratios - 1).max() < min(1.1 * rescued.mc_error, 0.3)
     assert list(np.flatnonzero(with_noise(np.r_[0, everything]).singular)) == [0, 1]
     # Where noise leaves no curvature at all, nothing vouches for BHHH. A clear saddle stays one.
-    unbounded = np.flatnonzero(~directions.bounded)[:1]
-    assert with_noise(unbounded, -1.0, 1.0).mc_error >= 1
-    saddle = with_noise(unbounded, -1.1, -1.0)
+    pair = np.r_[np.flatnonzero(~directions.bounded)[0], everything[-1]]  # and a nuisance
+    assert with_noise(pair, -1.1, 1.0).mc_error >= 1
+    saddle = with_noise(pair, -1.1, -1.0)
     assert saddle.singular.all() and saddle.suspects.size
 
 
