@@ -132,6 +132,11 @@ class Marginal(ABC):
     def chains(self, count: int, rng: Rng) -> tuple[Chains, Mixing]:
         """Tuned chains in the posterior, and whether they agree."""
 
+    @property
+    def lacks_points(self) -> bool:
+        """Under a series, importance sampling can seldom afford to make its noise negligible."""
+        return self.integration == "importance" and self.joint.sites.has_series
+
     def value_at(self, theta: np.ndarray, rng: Rng, goal: float) -> Value:
         """As ``value``, at other params. Where the model is not finite it is -inf."""
         if not np.isfinite(self.joint.evaluate(theta, self.position).total).any():

@@ -262,8 +262,7 @@ def _by_chains_if_better(found: Analysis, goal: Goal, rule: StoppingRule) -> Ana
 def _by_squares_if_lost(found: Analysis) -> Analysis:
     """Importance sampling's noise can pass for singularity, which BHHH then tells from the real."""
     marginal, directions, observed, solution, penalties = found
-    noisy = marginal.integration == "importance" and marginal.joint.sites.has_series
-    if not (noisy and solution.singular.any()):
+    if not (marginal.lacks_points and solution.singular.any()):
         return found
     blend = _blended(observed, with_score_squares(observed, marginal, directions.basis, penalties))
     other = Analysis.of(marginal, directions, blend, penalties)

@@ -78,7 +78,7 @@ class _Maximiser:
     def settled(self, marginal: Marginal) -> Distance:
         if not self.approach.newton:
             return tolerances.SETTLED_BY_AVERAGING
-        if marginal.integration == "importance" and marginal.joint.sites.has_series:
+        if marginal.lacks_points:
             return tolerances.TOLERABLE  # about their noise, and each round is costly
         computed = isinstance(marginal, Computed)
         return tolerances.SETTLED_BY_COMPUTING if computed else tolerances.SETTLED_BY_NEWTON

@@ -148,9 +148,7 @@ def _step(state: Ascent, directions: Directions, rng: Rng) -> Ascent:
         gain, length = there.objective - here.objective, np.linalg.norm(step * curvature.lengths)
         share = _FAR_SHARE if gain > distant else _LEAST_SHARE
         least = share * promised - rounding + max(there.rounding - here.rounding, 0.0)
-        passing = directions.has_nuisances or (
-            here.integration == "importance" and here.joint.sites.has_series
-        )
+        passing = directions.has_nuisances or here.lacks_points
         if least < gain < _RIDGE * length**2 and not passing:
             least += max(there.error() - here.error(), 0.0)  # or that alone would lead along it
         if gain > least and np.isfinite(there.gradient).all():

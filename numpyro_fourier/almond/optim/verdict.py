@@ -134,7 +134,7 @@ def _unfinished(
             f"Monte Carlo error is {solution.noise.max():.2g}. "
             + (
                 _FEW_POINTS
-                if _lacks_points(analysis)
+                if analysis.marginal.lacks_points
                 else "Go on with the fit, and raise num_chains."
             )
         )
@@ -215,18 +215,13 @@ def caveats(found: Findings, entries: Entries, own_estimates: bool = False) -> l
         )
         if found.analysis.marginal.integration == "langevin":
             kind, advice = "Monte Carlo", "Raise num_chains, or average over several keys."
-        elif _lacks_points(found.analysis):
+        elif found.analysis.marginal.lacks_points:
             advice = _FEW_POINTS
         texts.append(
             f"The standard errors are rough: they have a {kind} error of up to {noise:.1%}. "
             + advice
         )
     return texts
-
-
-def _lacks_points(analysis: Analysis) -> bool:
-    marginal = analysis.marginal
-    return marginal.integration == "importance" and marginal.joint.sites.has_series
 
 
 def notes(found: Findings, entries: Entries) -> list[str]:
