@@ -141,6 +141,26 @@ def groups(seeds):
         print(f"| {name} | " + " | ".join(", ".join(map(str, x)) for x in cells) + " |")
 
 
+def correlations(seeds, dim):
+    """The normal fit has no penalty. Its correlations are consistent whatever the true shape."""
+    almonds = {n: nf.ALMOND(joint_priors.noisy_vectors, prior=x) for n, x in PRIORS.items()}
+    pairs, found = np.triu_indices(dim, 1), {n: [] for n in PRIORS}
+    names = [f"shape_corr[{i}, {j}]" for i, j in zip(*pairs, strict=True)]
+    for seed in seeds:
+        x, corr = joint_priors.simulate_correlated(np.random.default_rng(seed), dim)
+        for name, almond in almonds.items():
+            fit, seconds = _timed(almond, seed, x)
+            table = fit.to_frame().loc[names, ["estimate", "lower", "upper"]]
+            error, low, high = table.to_numpy().T - corr[pairs]
+            means = np.mean([(low < 0) & (high > 0), high - low, error, error**2], 1)
+            found[name].append([*means, seconds, fit.converged])
+            print(seed, name, np.round(found[name][-1], 4).tolist(), flush=True)
+    print("| prior | coverage | width | bias | squared error | seconds | converged |")
+    for name, rows in found.items():
+        cells = zip(np.mean(rows, 0), stats.sem(rows), strict=True)
+        print(f"| {name} | " + " | ".join(f"{x:.4f} ± {error:.4f}" for x, error in cells) + " |")
+
+
 def electricity(path, folds=5):
     table = pd.read_csv(path)
     person = pd.factorize(table.id)[0]
@@ -169,15 +189,20 @@ def electricity(path, folds=5):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["truths", "poisson", "groups", "electricity"])
+    parser.add_argument(
+        "study", choices=["truths", "poisson", "groups", "correlations", "electricity"]
+    )
     parser.add_argument("--first-seed", type=int, default=9000)
     parser.add_argument("--count", type=int, default=10)
     parser.add_argument("--data", help="the file of choices, for electricity")
+    parser.add_argument("--dim", type=int, default=3, help="of the vectors, for correlations")
     parser.add_argument("--only", default="", help="a pattern for the truths to run")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.count)
     if options.study == "electricity":
         electricity(options.data)
+    elif options.study == "correlations":
+        correlations(seeds, options.dim)
     elif options.study == "truths":
         truths(seeds, options.only)
     else:

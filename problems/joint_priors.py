@@ -1,4 +1,4 @@
-"""Priors in two dimensions, seen through normal noise, and a mixed model with one of them."""
+"""Priors for vectors, seen through normal noise, and mixed models with them."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,10 +65,19 @@ def simulate(truth, rng, n=1000):
     return rng.normal(TRUTHS[truth](rng, n), NOISE)
 
 
-def noisy_vectors(x):
-    prior = nf.learned_prior("shape", x.shape[1])
+def simulate_correlated(rng, dim, n=300):
+    """Vectors from a bimodal source, a skewed one and normal ones, and their correlation matrix."""
+    sources = rng.standard_normal((n, dim))
+    sources[:, 0] = 0.8 * rng.choice([-1, 1], n) + 0.6 * sources[:, 0]
+    sources[:, 1] = (rng.gamma(2, size=n) - 2) / np.sqrt(2)
+    corr = 0.8 ** abs(np.arange(dim) - np.arange(dim)[:, None])
+    return rng.normal(sources @ np.linalg.cholesky(corr).T, NOISE), corr
+
+
+def noisy_vectors(x, prior=nf.learned_prior):
+    shape = prior("shape", x.shape[1])
     with numpyro.plate("units", len(x)):
-        numpyro.sample("x", dist.Normal(numpyro.sample("u", prior), NOISE).to_event(1), obs=x)
+        numpyro.sample("x", dist.Normal(numpyro.sample("u", shape), NOISE).to_event(1), obs=x)
 
 
 SLOPES = np.array([0.8, -0.5])  # of a covariate of the group, and one of the row

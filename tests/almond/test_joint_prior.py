@@ -19,7 +19,7 @@ import numpyro_fourier as nf
 from numpyro_fourier.almond.marginal import pooled
 from numpyro_fourier.almond.marginal.pooled import Pooled
 from numpyro_fourier.almond.marginal.protocol import Information
-from numpyro_fourier.almond.optim import analysis
+from numpyro_fourier.almond.optim import analysis, boundaries
 from problems import joint_priors
 from tests.almond.judged import errors_of, fitted
 from tests.almond.models import KEY
@@ -162,6 +162,8 @@ def test_draws_are_doubled_for_noise_and_kept_at_the_last(in_space, x64, monkeyp
     monkeypatch.setattr(pooled.pools, "draws_resolve", lambda *_: False)
     assert pooled._anew(*own) is marginal._own
     assert isinstance(pooled._anew(*own, again=True), Pooled)
+    monkeypatch.setattr(pooled.pools, "has_volume", lambda _: False)
+    assert pooled._anew(*own, again=True) is marginal._own
 
 
 def test_noise_does_not_pass_for_singularity_nor_singularity_for_noise(in_space, x64):
@@ -192,6 +194,15 @@ def test_noise_does_not_pass_for_singularity_nor_singularity_for_noise(in_space,
     assert with_noise(pair, -1.1, 1.0).mc_error >= 1
     saddle = with_noise(pair, -1.1, -1.0)
     assert saddle.singular.all() and saddle.suspects.size
+
+
+def test_setting_a_ridge_aside_keeps_the_error_that_bhhh_cannot_show(in_space, x64, monkeypatch):
+    found, rng = in_space[0]._analysis, np.random.default_rng(0)
+    doubted = found._replace(solution=found.solution._replace(mc_error=0.9, least=1e-3))
+    assert doubted.solved().solution.mc_error < 0.5
+    monkeypatch.setattr(boundaries, "_CLIFF", 0.0)
+    after = boundaries._without_ridges(doubted, found.marginal.value(rng), rng).solution
+    assert after.least > 1e-3 and after.mc_error == 0.9
 
 
 def test_units_too_narrow_for_a_shared_grid_keep_their_own_nodes():
