@@ -41,6 +41,9 @@ _ORDERS = {2: (5, 5), 3: (5, 3), 4: (4, 3), 5: (4, 2), 6: (4, 2), 7: (4, 2), 8: 
 # The imaginary part of a vector's series, whose real part starts at 1. Without it the density would
 # vanish along whole curves, which no chain could cross.
 _FLOOR = 0.1
+# The eigenvalue of a correlation matrix above which its penalty fades. One that acted on all of
+# them, as LKJ's does, would bias ordinary correlations by enough to spoil their intervals.
+_THIN = 0.2
 
 
 def _link(support: Any) -> tuple[str, list[transforms.Transform]]:
@@ -99,13 +102,15 @@ def _check_dim(dim: Any) -> None:
 
 
 def _avoid_singular(name: str, corr_root: Array) -> None:
-    """An LKJ log density, as a boundary-avoiding prior in the manner of Chung and others (2015).
+    """A boundary-avoiding prior in the manner of Chung and others (2015).
 
     Weak data often put a larger matrix's maximum where it is singular. A prior has no density
     there, and a thin one could gain from the pattern of importance sampling's points. Each
     further dimension gives chance one more way to thin it, and so adds a half to the exponent.
     """
-    cost = dist.Unit((len(corr_root) - 1) * jnp.log(corr_root.diagonal()).sum())
+    dim, corr = len(corr_root), jnp.dot(corr_root, corr_root.T, precision="highest")
+    widened = jnp.linalg.cholesky((corr + _THIN * np.eye(dim)) / (1 + _THIN))
+    cost = dist.Unit((dim - 1) * jnp.log(corr_root.diagonal() / widened.diagonal()).sum())
     global_sites.global_sample(
         f"{name}_corr_penalty", cost, jnp.empty((0,)), is_auxiliary=True, is_penalty=True
     )

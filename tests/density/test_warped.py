@@ -115,12 +115,17 @@ def test_zero_nuisances_give_the_correlated_normal(dim, x64):
 
 
 def test_the_correlations_have_a_penalty_from_three_dimensions(dtype):
-    def penalty(dim, **options):
-        params = {"p_corr": 0.2 * np.eye(dim) + 0.8}
+    def penalty(dim, rho=0.8, **options):
+        params = {"p_corr": (1 - rho) * np.eye(dim) + rho}
         trace = handlers.trace(handlers.substitute(nf.learned_prior, params))
         site = trace.get_trace("p", dim, **options).get("p_corr_penalty")
         return site and site["fn"].log_factor
 
     assert penalty(2) is None and penalty(3, standardize=True) is None
-    assert_allclose(penalty(3), np.log(0.2**2 * 2.6), rtol=1e-5)
-    assert_allclose(penalty(5), 2 * np.log(0.2**4 * 4.2), rtol=1e-5)
+    for dim in (3, 5):
+        values = np.r_[[0.2] * (dim - 1), 0.2 + 0.8 * dim]
+        exact = (dim - 1) / 2 * np.log(1.2 * values / (values + 0.2)).sum()
+        assert_allclose(penalty(dim), exact, rtol=1e-5)
+    # A thin matrix meets LKJ's whole barrier, and an ordinary one less than half of its pull.
+    assert_allclose(penalty(3, 0.999) - penalty(3, 0.99), 2 * np.log(0.1), rtol=0.03)
+    assert np.log(0.5**2 * 2) / 2 < penalty(3, 0.5) < 0
